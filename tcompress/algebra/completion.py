@@ -1,0 +1,97 @@
+"""CP from some entries of a tensor that is never built."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..errors import TCompressError
+from .factored import CPTensor, checked_indices
+from .inputs import Array, as_tensor, checked_rank, norm, solver_input
+
+_PIECE_ENTRIES = 1 << 21
+
+
+def cp_complete(
+    indices: Array,
+    values: Array,
+    shape: Sequence[int],
+    rank: int,
+    ridge: float = 1.0,
+    max_iter: int = 100,
+    tol: float = 1e-4,
+    seed: int = 0,
+) -> CPTensor:
+    """Fit CP to `values` at `indices` (count, order) by alternating ridge regressions; see `CPTensor.predict`.
+
+    The penalty on the factors is `ridge` times the current mean squared residual, so it follows the noise and the
+    values' units. `error` is relative, on the given entries. A slice with no entries predicts zero.
+    """
+    shape, rank = tuple(shape), checked_rank(rank)
+    rows, values = checked_indices(indices, shape), as_tensor(values)
+    if values.shape != (len(rows),) or len(shape) < 2 or not ridge > 0:
+        raise TCompressError(
+            f"Expected one value per index, two or more modes and a positive ridge; got values {tuple(values.shape)}, "
+            f"indices {tuple(rows.shape)} and ridge {ridge}."
+        )
+    column, size = solver_input(values[:, None])
+    scale = size / math.sqrt(len(rows)) or 1
+    values, rows = column[:, 0] / scale, rows.to(column.device)
+    generator = torch.Generator().manual_seed(seed)
+    # At this spread the entries start with the values' unit variance.
+    spread = rank ** (-0.5 / len(shape))
+    factors = [torch.randn(length, rank, generator=generator).to(values) * spread for length in shape]
+    model = CPTensor(values.new_ones(rank), factors, error=1.0)
+    slices = [_Slices(rows, values, mode, length, rank) for mode, length in enumerate(shape)]
+    error = 1.0
+    while model.sweeps < max_iter:
+        penalty = ridge * max(error**2, 1e-5) / spread**2
+        for each in slices:
+            factors[each.mode] = each.regress(model, penalty)
+        _balance(factors)
+        before, error = error, norm(model.predict(rows) - values) / math.sqrt(len(rows))
+        model.sweeps += 1
+        if abs(before - error) < tol * error:
+            break
+    return CPTensor(model.weights * scale, factors, error=error, sweeps=model.sweeps)
+
+
+class _Slices:
+    """The entries in equal blocks that each lie in one slice of a mode, so that regressions are batched products."""
+
+    def __init__(self, indices: Tensor, values: Tensor, mode: int, length: int, rank: int) -> None:
+        self.mode, self.length = mode, length
+        owner, order = indices[:, mode].sort(stable=True)
+        counts = torch.bincount(owner, minlength=length)
+        width = min(256, max(4, len(owner) // (4 * length)))
+        blocks = (counts + width - 1) // width
+        padding = blocks * width - counts
+        place = torch.arange(len(owner), device=owner.device) + (padding.cumsum(0) - padding)[owner]
+
+        def padded(entries: Tensor) -> tuple[Tensor, ...]:
+            slots = entries.new_zeros(int(blocks.sum()) * width, *entries.shape[1:])
+            slots[place] = entries[order]
+            return slots.unflatten(0, (-1, width)).split(per_piece)
+
+        per_piece = max(1, _PIECE_ENTRIES // (max(width, rank) * rank))
+        owners = torch.repeat_interleave(blocks).split(per_piece)
+        self.pieces = list(zip(owners, padded(indices), padded(values), padded(torch.ones_like(values)), strict=True))
+
+    def regress(self, model: CPTensor, penalty: float) -> Tensor:
+        rank = len(model.weights)
+        systems = torch.eye(rank).to(model.weights).mul(penalty).repeat(self.length, 1, 1)
+        targets = model.weights.new_zeros(self.length, rank, 1)
+        for owners, indices, values, present in self.pieces:
+            design = model.rows_product(indices.flatten(0, 1), skip=self.mode).view(*values.shape, rank)
+            design *= present[..., None]
+            systems.index_add_(0, owners, design.mT @ design)
+            targets.index_add_(0, owners, design.mT @ values[..., None])
+        return torch.linalg.solve(systems, targets)[..., 0].contiguous()
+
+
+def _balance(factors: list[Tensor]) -> None:
+    """Give a component the same mean square in every mode, so that the ridge means the same in each."""
+    sizes = torch.stack([factor.square().mean(0).sqrt() for factor in factors]).clamp_min(1e-12)
+    for factor, size in zip(factors, sizes, strict=True):
+        factor *= sizes.log().mean(0).exp() / size

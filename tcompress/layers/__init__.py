@@ -1,0 +1,23 @@
+"""Replacement modules. Each is built from plain data, so loading one never decomposes anything."""
+
+from .attention import Attention
+from .base import Factorised, Structure
+from .chain import Chain, Stage
+from .geometry import Call, Cost, Geometry
+from .stock import geometry_of, kernel_of, stock_layer
+from .train import Train
+
+__all__ = [
+    "Attention",
+    "Call",
+    "Chain",
+    "Cost",
+    "Factorised",
+    "Geometry",
+    "Stage",
+    "Structure",
+    "Train",
+    "geometry_of",
+    "kernel_of",
+    "stock_layer",
+]

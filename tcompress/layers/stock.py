@@ -1,0 +1,77 @@
+"""Between PyTorch's own layers and a geometry with a kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .geometry import Geometry
+
+_CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_LINEARS = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
+STOCK_TYPES = (*_CONVS, *_TRANSPOSED, *_LINEARS, nn.Embedding)
+
+
+def _stored_transposed(layer: nn.Module) -> bool:
+    """Hugging Face's Conv1D is a Linear layer with a transposed weight."""
+    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
+
+
+def geometry_of(layer: Any) -> Geometry | None:
+    """None unless the type is exactly one we know: a subclass may compute something else."""
+    if type(layer) in _LINEARS:
+        return Geometry("linear", layer.in_features, layer.out_features)
+    if _stored_transposed(layer):
+        return Geometry("linear", *layer.weight.shape)
+    if type(layer) is nn.Embedding:
+        return Geometry("embedding", layer.num_embeddings, layer.embedding_dim, padding_idx=layer.padding_idx)
+    if type(layer) in (*_CONVS, *_TRANSPOSED):
+        return Geometry(
+            "transposed" if layer.transposed else "conv",
+            layer.in_channels // layer.groups,
+            layer.out_channels // layer.groups,
+            layer.groups,
+            tuple(layer.kernel_size),
+            tuple(layer.stride),
+            layer.padding if isinstance(layer.padding, str) else tuple(layer.padding),  # type: ignore[arg-type]
+            tuple(layer.dilation),
+            tuple(layer.output_padding),
+            layer.padding_mode,
+        )
+    geometry = getattr(layer, "geometry", None)
+    return geometry if isinstance(geometry, Geometry) else None
+
+
+def kernel_view(layer: Any, weight: Tensor) -> Tensor:
+    """A stock layer's weight, or anything of its shape, seen as (groups, outputs, inputs, *kernel)."""
+    grouped = weight.unflatten(0, (getattr(layer, "groups", 1), -1))
+    swapped = isinstance(layer, (*_TRANSPOSED, nn.Embedding)) or _stored_transposed(layer)
+    return grouped.transpose(1, 2) if swapped else grouped
+
+
+def kernel_of(layer: Any) -> Tensor:
+    """The dense kernel of a stock or factorised layer."""
+    return kernel_view(layer, layer.weight) if isinstance(layer.weight, Tensor) else layer.kernel()
+
+
+def stock_layer(geometry: Geometry, bias: bool, kernel: Tensor | None = None) -> nn.Module:
+    """A layer with a copy of `kernel` and a zero bias; without a kernel it is on the meta device."""
+    inputs, outputs = geometry.groups * geometry.inputs, geometry.groups * geometry.outputs
+    layer: nn.Module
+    if geometry.kind == "embedding":
+        layer = nn.Embedding(inputs, outputs, geometry.padding_idx, _weight=torch.empty(inputs, outputs, device="meta"))
+    elif geometry.kind == "linear":
+        layer = nn.Linear(inputs, outputs, bias, device="meta")
+    else:
+        names = ["stride", "padding", "dilation", "groups", "padding_mode"]
+        names += ["output_padding"] if geometry.kind == "transposed" else []
+        kind: Any = (_TRANSPOSED if geometry.kind == "transposed" else _CONVS)[len(geometry.kernel) - 1]
+        settings = {name: getattr(geometry, name) for name in names}
+        layer = kind(inputs, outputs, geometry.kernel, bias=bias, device="meta", **settings)
+    if kernel is not None:
+        for name, empty in list(layer.named_parameters()):
+            setattr(layer, name, nn.Parameter(kernel.new_zeros(empty.shape)))
+        with torch.no_grad():
+            kernel_of(layer).copy_(kernel.reshape(geometry.shape))
+    return layer

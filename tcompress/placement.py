@@ -1,0 +1,55 @@
+"""The device, precision and memory layout in which a model takes its batches."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from .batches import Batch
+from .errors import TCompressError
+from .runtime import device_of, dtype_of, in_mode
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    channels_last: bool = False
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Placement":
+        return cls(device_of(model), dtype_of(model))
+
+    @classmethod
+    def accepted(cls, model: nn.Module, example: Batch | None) -> "Placement":
+        """Channels-last, which is faster, unless the model's code needs the usual layout."""
+        if example is None or not any(isinstance(module, nn.Conv2d) for module in model.modules()):
+            return cls.of(model)
+        fast = cls(device_of(model), dtype_of(model), True)
+        weights = {name: each for name, each in model.named_parameters() if each.ndim == 4}
+        try:
+            with torch.no_grad(), in_mode(model):
+                laid_out = {name: each.to(memory_format=torch.channels_last) for name, each in weights.items()}
+                fast(example).try_on(lambda *args, **kwargs: torch.func.functional_call(model, laid_out, args, kwargs))
+        except TCompressError:
+            return cls.of(model)
+        return fast
+
+    @classmethod
+    def fastest(cls, model: nn.Module, example: Batch | None) -> "Placement":
+        """`accepted`, with the model's weights moved to match."""
+        placement = cls.accepted(model, example)
+        placement.lay_out(model)
+        return placement
+
+    def lay_out(self, model: Module) -> Module:
+        for each in model.parameters():
+            if self.channels_last and each.ndim == 4:
+                each.data = each.data.to(memory_format=torch.channels_last)
+        return model
+
+    def __call__(self, batch: Batch) -> Batch:
+        return batch.to(self.device, self.dtype, self.channels_last)

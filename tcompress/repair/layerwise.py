@@ -1,0 +1,75 @@
+"""Front to back, refit each replacement so that, fed by the compressed layers, it gives the original's output."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from ..batches import Batch
+from ..calibration import Samples
+from ..metric import Metric
+from ..runtime import progress
+from ..surgery import Site
+from .lockstep import Pass, Stop, pausing
+from .refit import Examples, refit
+
+_MOST_BYTES = 2 << 30
+# A paused pair of passes, with the copies that a fit makes, holds about this many of a layer's activations.
+_COPIES = 4
+_ENOUGH_POSITIONS = 400_000
+
+
+@torch.no_grad()
+def repair_in_order(
+    original: nn.Module,
+    model: nn.Module,
+    sites: Sequence[Site],
+    metrics: Mapping[str, Metric],
+    samples: Samples,
+    steps: int,
+) -> None:
+    """`sites` are the replaced ones, in running order."""
+    sites = [site for site in sites if len(site.calls) == 1 and site.geometry.kind != "embedding"]
+    with ExitStack() as stack:
+        stack.enter_context(pausing(original, sites, before=False))
+        stack.enter_context(pausing(model, sites, before=True))
+        fit, held_out = (_Passes(original, model, each, samples, stack) for each in (samples.fit, samples.held_out))
+        for index, site in enumerate(progress(sites, "repairing")):
+            # Activations shrink with depth, so more samples join on the way.
+            room = min(_MOST_BYTES // (_COPIES * _bytes(later)) for later in sites[index:])
+            wanted = min(room, max(64, _ENOUGH_POSITIONS // _positions(site)))
+            learn = Examples.gather(site, original, fit.at(index, wanted))
+            check = Examples.gather(site, original, held_out.at(index, wanted // 8))
+            if learn and check:
+                refit(model.get_submodule(site.name), site, original, metrics[site.name], learn, check, steps)
+
+
+def _positions(site: Site) -> int:
+    return site.calls[0].count * math.prod(site.calls[0].after) or 1
+
+
+def _bytes(site: Site) -> int:
+    geometry = site.geometry
+    return 4 * (math.prod(geometry.input_shape(site.calls[0])) + _positions(site) * geometry.groups * geometry.outputs)
+
+
+class _Passes:
+    def __init__(
+        self, original: nn.Module, model: nn.Module, batches: Sequence[Batch], samples: Samples, stack: ExitStack
+    ) -> None:
+        self.models, self.samples, self.stack = (original, model), samples, stack
+        self.waiting, self.count = list(batches), 0
+        self.pairs: list[list[Pass]] = []
+
+    def at(self, index: int, wanted: int) -> list[tuple[Stop, Stop]]:
+        """The original's and the compressed model's stops, for about `wanted` samples."""
+        while self.waiting and (not self.pairs or self.count + len(self.waiting[-1]) <= wanted):
+            batch = self.waiting.pop()
+            self.count += len(batch)
+            self.pairs.append(list(map(Pass, self.models, self.samples.placed([batch, batch]))))
+            for each in self.pairs[-1]:
+                self.stack.callback(each.close)
+        stops = [(theirs.advance(index), ours.advance(index)) for theirs, ours in self.pairs]
+        return [(theirs, ours) for theirs, ours in stops if theirs and ours]

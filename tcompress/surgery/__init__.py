@@ -1,0 +1,19 @@
+"""Finding layers, seeing how their parents use them, swapping them, and counting."""
+
+from .count import count_macs, count_params
+from .sites import Site, find_sites
+from .swap import clone, install, split_attention, to_dense, unwrapped
+from .tails import Tail
+
+__all__ = [
+    "Site",
+    "Tail",
+    "clone",
+    "count_macs",
+    "count_params",
+    "find_sites",
+    "install",
+    "split_attention",
+    "to_dense",
+    "unwrapped",
+]
