@@ -1,1 +1,60 @@
+"""Make a trained PyTorch network smaller and faster by tensor decomposition."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import TCompressError
+
+if TYPE_CHECKING:
+    from . import algebra
+    from .exporting import export
+    from .formats.given import layer_from_factors
+    from .pipeline import Result, compress
+    from .plan import Plan
+    from .report import Report
+    from .storage import load, save
+    from .surgery import to_dense
+    from .training import evaluate, finetune
+
+# Each name is imported on first use, so that `tcompress --help` does not wait for torch.
+_HOMES = {
+    "Plan": "plan",
+    "Report": "report",
+    "Result": "pipeline",
+    "compress": "pipeline",
+    "evaluate": "training",
+    "export": "exporting",
+    "finetune": "training",
+    "layer_from_factors": "formats.given",
+    "load": "storage",
+    "save": "storage",
+    "to_dense": "surgery",
+}
+
+__all__ = [
+    "Plan",
+    "Report",
+    "Result",
+    "TCompressError",
+    "algebra",
+    "compress",
+    "evaluate",
+    "export",
+    "finetune",
+    "layer_from_factors",
+    "load",
+    "save",
+    "to_dense",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "algebra":
+        return importlib.import_module(".algebra", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -58,6 +58,11 @@ class Batch:
         labels = self.labels[which] if isinstance(self.labels, Tensor) and self.labels.ndim else None
         return replace(self.map(lambda tensor: tensor[which]), labels=labels)
 
+    def resized(self, size: int) -> "Batch":
+        """The inputs with samples repeated or dropped."""
+        count, rows = len(self), torch.arange(size) % len(self)
+        return replace(self.map(lambda tensor: tensor[rows] if tensor.shape[:1] == (count,) else tensor), labels=None)
+
     def run(self, model: Callable[..., Any]) -> Any:
         return model(*self.args, **self.kwargs)
 
@@ -83,6 +88,8 @@ class Reader:
         self.arity = len(example_inputs) if isinstance(example_inputs, tuple) else max(1, len(self.required))
 
     def example(self, inputs: Any) -> Batch:
+        if isinstance(inputs, Batch):
+            return inputs
         if isinstance(inputs, tuple) or (isinstance(inputs, list) and len(inputs) == self.arity > 1):
             return Batch(tuple(inputs), {})
         return replace(self.batch(inputs), labels=None) if isinstance(inputs, Mapping) else Batch((inputs,), {})
@@ -130,10 +137,10 @@ class Reader:
             data = torch.as_tensor(data)[torch.randperm(len(data))[:most]]
         elif isinstance(data, Dataset) and not isinstance(data, IterableDataset):
             data = DataLoader(data, size)
-        if type(data) is DataLoader and data.batch_size and not isinstance(data.dataset, IterableDataset):
+        if is_indexed(data):
             indices = list(data.sampler)
             drawn = [indices[at] for at in torch.randperm(len(indices))[:most].tolist()]
-            data = DataLoader(data.dataset, size, sampler=drawn, collate_fn=data.collate_fn, num_workers=data.num_workers)
+            data = DataLoader(data.dataset, size, sampler=drawn, collate_fn=data.collate_fn)
         kept: list[Batch] = []
         count = held = 0
         for number, whole in enumerate(self.batches(data, size)):
@@ -148,6 +155,11 @@ class Reader:
         if not count:
             raise TCompressError("The data holds no samples.")
         return kept
+
+
+def is_indexed(data: Any) -> bool:
+    """Whether it is a plain loader, whose samples can be fetched in any order."""
+    return type(data) is DataLoader and bool(data.batch_size) and not isinstance(data.dataset, IterableDataset)
 
 
 def _is_one_batch(data: Any) -> bool:

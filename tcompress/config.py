@@ -27,6 +27,10 @@ def _sizes(value: Any) -> Any:
     return str(value).lower().replace("x", " ").replace(",", " ").split() if isinstance(value, str | int) else value
 
 
+def _for_all(ranks: Any) -> Any:
+    return {"*": ranks} if isinstance(ranks, int | tuple | list) else ranks
+
+
 Factor = Annotated[float, BeforeValidator(_factor)]
 Names = Annotated[list[str], OneOrMany]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
@@ -42,7 +46,7 @@ class Compression(Schema):
     latency_batch: PositiveInt | None = None
     threads: PositiveInt | None = None
     max_drop: Annotated[float, Field(gt=0, lt=100)] | None = None
-    ranks: Annotated[dict[str, Ranks] | Literal["vbmf"] | None, Lowercase] = None
+    ranks: Annotated[dict[str, Ranks] | Literal["vbmf"] | None, Lowercase, BeforeValidator(_for_all)] = None
     include: Names | None = None
     exclude: Names | None = None
     plan: Plan | Location | None = None
@@ -100,7 +104,11 @@ class Stage(Schema):
         return {**given, **{key: {} for key in bare}} if bare else given
 
 
-class Experiment(Stage):
+class Seeded(Schema):
+    seed: Seed = 0
+
+
+class Experiment(Stage, Seeded):
     model: str
     weights: str | None = None
     num_classes: PositiveInt | None = None
@@ -108,11 +116,11 @@ class Experiment(Stage):
     data: str | None = None
     eval_data: str | None = None
     workers: Annotated[int, Field(ge=0, le=256)] | None = None
+    teacher: str | None = None
     adapt: Training | None = None
     stages: Annotated[list[Stage], Field(max_length=100)] = []
     export: Annotated[list[Annotated[Literal["onnx", "pt2"], Lowercase]], OneOrMany] = []
     output: Location | None = None
-    seed: Seed = 0
     device: Annotated[str, Lowercase] = "auto"
 
     @property

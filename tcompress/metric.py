@@ -42,18 +42,19 @@ class Weighting:
     def unwhiten(self, columns: Tensor) -> Tensor:
         return self._bend(columns, -0.5) / self.scale[..., None]
 
-    def matrix(self, power: int) -> Tensor:
-        """SᵀS for power 1, its inverse for -1."""
-        scale = self.scale**power
-        return self._bend(torch.diag_embed(scale), power) * scale[..., None]
+    def eigenmaps(self) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
+        """Products with T and with Tᵀ, where TᵀT is the inverse. If all directions are known, T's rows follow them."""
+        if self.directions is None or self.gains is None or self.directions.shape[2] < self.scale.shape[1]:
+            return lambda columns: self._bend(columns / self.scale[..., None], -0.5), self.unwhiten
+        transposed = self.directions * (1 + self.gains[:, None]) ** -0.5 / self.scale[..., None]
+        if self.scale.shape[1] == 1:
+            return transposed.mul, transposed.mul
+        return transposed.squeeze(0).mT.matmul, transposed.squeeze(0).matmul
 
     def diagonal(self) -> Tensor:
         if self.directions is None or self.gains is None:
             return self.scale.square()
         return self.scale.square() * (1 + (self.directions.square() @ self.gains[..., None])[..., 0])
-
-    def solve(self, columns: Tensor) -> Tensor:
-        return self._bend(columns / self.scale[..., None], -1) / self.scale[..., None]
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Metric:
         return kernel
 
     def energy(self, kernel: Tensor) -> float:
-        return float(self.whiten(kernel).square().sum())
+        return float(torch.linalg.vector_norm(self.whiten(kernel), dim=-1).square().sum())
 
     def times(self, factor: float) -> "Metric":
         return replace(self, modes={**self.modes, 1: self.modes[1].times(factor)})

@@ -14,15 +14,16 @@ _TEMPERATURE = 2.0
 _SQUARED_SHARE = 0.2
 
 
-def tensors_of(output: Any) -> list[Tensor]:
-    """The floating-point tensors in an output of any structure; only the logits, if it names them."""
+def tensors_of(output: Any, everything: bool = False) -> list[Tensor]:
+    """The floating-point tensors in an output of any structure; unless `everything`, only named logits."""
     if isinstance(output, Tensor):
         return [output] if output.is_floating_point() else []
     if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
         output = vars(output)
     if isinstance(output, Mapping):
-        output = [output["logits"]] if "logits" in output else list(output.values())
-    return [tensor for each in output for tensor in tensors_of(each)] if isinstance(output, tuple | list) else []
+        output = [output["logits"]] if "logits" in output and not everything else list(output.values())
+    parts = output if isinstance(output, tuple | list) else []
+    return [tensor for each in parts for tensor in tensors_of(each, everything)]
 
 
 def scores_of(output: Any) -> Tensor:

@@ -14,6 +14,8 @@ from .base import Format, Ranks, rank_grid
 
 # The error curve is drawn through short fits at these shares of the rank where nothing is saved any more.
 _PROBED_SHARES, _PROBE_SWEEPS = (1 / 32, 1 / 8, 1 / 4, 1 / 2), 8
+# A full fit reaches about this power of a short fit's relative error.
+_FULL_FIT_POWER = 1.08
 
 
 class CP(Format):
@@ -68,7 +70,7 @@ class CP(Format):
 
     def options(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         ranks = rank_grid(self._break_even, step)
-        return ranks[:, None], np.exp(np.interp(ranks, *self._curve)) * norm(self._tensor) ** 2
+        return ranks[:, None], np.exp(_FULL_FIT_POWER * np.interp(ranks, *self._curve)) * norm(self._tensor) ** 2
 
     def factors(self, ranks: Ranks, sweeps: int) -> list[Tensor]:
         (rank,) = ranks

@@ -106,8 +106,7 @@ class Study:
             options = Options(format, ranks, errors, self.cost(surveys[0].structure(ranks.T)))
             if len(errors) and not surveys[0].whitens:
                 middle = int(np.argsort(errors)[len(errors) // 2])
-                felt = self.metric.energy(self.build(options.choice(middle), 0).kernel() - self.kernel)
-                errors *= felt / (errors[middle] or 1)
+                errors *= self.felt_error(self.build(options.choice(middle), 0)) / (errors[middle] or 1)
             self._options[format, step] = options
         return self._options[format, step]
 
@@ -127,6 +126,14 @@ class Study:
             layer.bias.add_(self._mean_error(layer))
         return layer.requires_grad_(False)
 
+    def stand_in(self, choice: Choice) -> Factorised:
+        """With random factors, which take as long to run as fitted ones."""
+        structure = self.structure(choice)
+        parts = structure.parts(self.geometry)
+        kernels = [torch.randn(part.shape).to(self.kernel) / (part.inputs * part.taps) ** 0.5 for part in parts]
+        layer_type = structure.layer_type(self.geometry)
+        return layer_type(self.geometry, structure, choice.format, choice.ranks, self.bias, kernels)
+
     def _unwhiten(self, kernels: list[Tensor], parts: list[Geometry]) -> None:
         """Each mode of the dense kernel lies in exactly one factor."""
         for dim, weighting in self.metric.modes.items():
@@ -140,6 +147,11 @@ class Study:
         shape = self.geometry.input_shape(self.site.calls[0]._replace(count=1))
         constant = self.geometry.along_channels(self.metric.mean.flatten()).expand(shape)
         return (self.site.layer(constant) - layer(constant)).transpose(0, 1).flatten(1).mean(1)
+
+    @torch.no_grad()
+    def felt_error(self, layer: Factorised) -> float:
+        """The squared error under the metric."""
+        return self.metric.energy(layer.kernel().sub_(self.kernel))
 
     @torch.no_grad()
     def weight_error(self, layer: Factorised) -> float:

@@ -2,7 +2,7 @@
 
 from .attention import Attention
 from .base import Factorised, Structure
-from .chain import Chain, Stage
+from .chain import Chain, ChainLayer, Stage
 from .geometry import Call, Cost, Geometry
 from .stock import geometry_of, kernel_of, stock_layer
 from .train import Train
@@ -11,6 +11,7 @@ __all__ = [
     "Attention",
     "Call",
     "Chain",
+    "ChainLayer",
     "Cost",
     "Factorised",
     "Geometry",

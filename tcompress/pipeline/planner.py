@@ -11,13 +11,14 @@ from ..config import Compression
 from ..errors import TCompressError, suggestion
 from ..formats import FORMATS, Choice, formats_for
 from ..formats.study import Options, Study
+from ..latency.layer_times import RANK_STEP as TIMED_RANK_STEP
 from ..plan import DENSE, LayerPlan, Plan
 from ..runtime import progress
 from .subject import Subject
 
 Choices = dict[str, Choice]
-# A layer's share of the model's time: as it is, and for each of some options.
-Timing = Callable[[Study, Options | None], np.ndarray]
+# The share of the model's time that each of a layer's options adds.
+Timing = Callable[[Study, Options], np.ndarray]
 
 _RANK_STEP, _MOST_OVERSHOOT = 8, 1.02
 _NOUNS = {"params": "parameters", "macs": "MACs"}
@@ -100,13 +101,17 @@ class Planner:
                     f"method and choice of layers is {np.floor(100 * total / max(least, 1)) / 100:g}x."
                 )
 
+    def _offered(self, name: str, step: int) -> list[Options]:
+        study = self.study(name)
+        formats = [each for each in self._formats(name) if study.saves(study.smallest(each))]
+        return [options for options in (study.options(each, step) for each in formats) if len(options.errors)]
+
     def _menus(self, kinds: list[str], step: int, timing: Timing | None) -> tuple[list[Menu], list[list[Options]]]:
         """Costs are changes from the layer as it is, which is the first entry of each menu."""
         menus, offers = [], []
         for name in progress(self.free, "surveying"):
             study = self.study(name)
-            formats = [each for each in self._formats(name) if study.saves(study.smallest(each))]
-            offers.append([each for each in (study.options(f, step) for f in formats) if len(each.errors)])
+            offers.append(self._offered(name, step))
             errors, costs, slowness = [np.zeros(1)], [np.zeros((1, len(kinds)))], [np.zeros(1)]
             for options in offers[-1]:
                 relative = options.errors / (study.energy or 1)
@@ -119,7 +124,7 @@ class Planner:
 
     def _change(self, kind: str, study: Study, options: Options, timing: Timing | None) -> np.ndarray:
         if kind == "latency" and timing:
-            return timing(study, options) - timing(study, None)
+            return timing(study, options)
         change = getattr(options.cost, kind) - getattr(study.site.cost, kind) + np.zeros(len(options.errors))
         return change / (getattr(self.subject, kind) or 1)
 
@@ -145,7 +150,7 @@ class Planner:
         limits, found = (1 - 1e-9) / np.array(list(budgets.values())), None
         if not self.free:
             return fixed if (now <= limits).all() else None
-        for step in (2 * _RANK_STEP,) if timing else (_RANK_STEP, 2, 1):
+        for step in (TIMED_RANK_STEP,) if timing else (_RANK_STEP, 2, 1):
             menus, offers = self._menus(kinds, step, timing)
             if (picks := allocate(menus, limits - now)) is not None:
                 found = fixed | self._chosen(offers, picks)
@@ -155,9 +160,31 @@ class Planner:
 
     def at_rate(self, rate: float) -> Choices:
         """With no budget: take each saving whose error is below `rate` times its share of parameters and MACs."""
+        if not self.free:
+            return self.fixed()
         kinds = ["params", "macs"] if self.subject.macs else ["params"]
         menus, offers = self._menus(kinds, _RANK_STEP, None)
         return self.fixed() | self._chosen(offers, at_prices(menus, np.full(len(kinds), rate)))
+
+    def fastest(self, timing: Timing) -> Choices:
+        menus, offers = self._menus(["latency"], TIMED_RANK_STEP, timing)
+        return self.fixed() | self._chosen(offers, [int(menu.costs.argmin()) for menu in menus])
+
+    def typical_choice(self, name: str) -> Choice | None:
+        """The option with the least error among those that keep about half of the layer's parameters."""
+        study, found = self.study(name), []
+        for options in self._offered(name, _RANK_STEP):
+            errors = np.where(options.cost.params <= 0.6 * study.site.cost.params, options.errors, np.inf)
+            found.append((errors.min(), options.choice(int(errors.argmin()))))
+        return min(found, key=lambda pair: pair[0])[1] if found else None
+
+    def reduction(self, choices: Choices, kind: str) -> float:
+        changes = (self._change(kind, self.study(name), self.study(name).option(each), None) for name, each in choices.items())
+        return 1 / max(1 + sum(float(change[0]) for change in changes), 1e-12)
+
+    def meets(self, choices: Choices, budgets: Mapping[str, float]) -> bool:
+        """The budgets that can be counted."""
+        return all(self.reduction(choices, kind) >= budgets[kind] for kind in _NOUNS if kind in budgets)
 
     def plan(self, choices: Choices) -> Plan:
         layers = {}

@@ -14,8 +14,8 @@ from ..errors import TCompressError, suggestion
 from ..formats.study import Study
 from ..layers import Factorised
 from ..placement import Placement
-from ..runtime import dtype_of, pick_device, progress, seeded
-from ..surgery import Site, clone, count_macs, count_params, find_sites, install, split_attention, unwrapped
+from ..runtime import device_of, dtype_of, pick_device, progress, seeded
+from ..surgery import Site, clone, count_macs, count_params, find_sites, install, lay_out, layout_of, split_attention, unwrapped
 
 _BATCH_SIZE, _BACKWARD_BATCHES = 8, 16
 
@@ -24,8 +24,17 @@ class Subject:
     """Whatever is learnt here serves every budget and method that follows."""
 
     def __init__(
-        self, model: nn.Module, data: Any, example_inputs: Any, most_samples: int, seed: int, device: str | None
+        self,
+        model: nn.Module,
+        data: Any,
+        example_inputs: Any,
+        eval_data: Any,
+        most_samples: int,
+        most_judges: int,
+        seed: int,
+        device: str | None,
     ) -> None:
+        """`eval_data` gives at most the shape of an input. Judges are samples that nothing is fitted on."""
         self.model, self.seed = unwrapped(model), seed
         for name, tensor in self.model.named_parameters():
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -35,9 +44,11 @@ class Subject:
         self.device = pick_device(device, self.model)
         self.reader = Reader(self.model, example_inputs)
         with seeded(seed, self.device):
-            self.batches = [] if data is None else self.reader.sample(data, most_samples, _BATCH_SIZE)
-            given = None if example_inputs is None else self.reader.example(example_inputs)
-            self.example = given or next((batch.split(1)[0] for batch in self.batches), None)
+            drawn = [] if data is None else self.reader.sample(data, most_samples + most_judges, _BATCH_SIZE)
+            judged = min(len(drawn) // 2, most_judges // _BATCH_SIZE)
+            shuffled = [drawn[at] for at in torch.randperm(len(drawn)).tolist()]
+            self.judges, self.batches = shuffled[:judged], shuffled[judged:]
+            self.example = self._example(example_inputs, eval_data)
             dtype = torch.promote_types(dtype_of(self.model), torch.float32)
             self.original = split_attention(clone(self.model)).to(self.device, dtype).eval().requires_grad_(False)
             self.place = Placement.fastest(self.original, self.example)
@@ -47,6 +58,12 @@ class Subject:
             self.params = count_params(self.original)
             self.macs = count_macs(self.original, example) if example else None
         self._studies: dict[tuple[str, bool], Study] = {}
+
+    def _example(self, example_inputs: Any, eval_data: Any) -> Batch | None:
+        if example_inputs is not None:
+            return self.reader.example(example_inputs)
+        batches = self.batches or ([] if eval_data is None else self.reader.sample(eval_data, 1, 1))
+        return batches[0].split(1)[0] if batches else None
 
     def matching(self, patterns: Sequence[str], keyword: str) -> list[str]:
         """The layers that the names or globs select; a container's name selects all inside it."""
@@ -85,19 +102,23 @@ class Subject:
         """The working copy with these layers in it; it shares all other tensors."""
         return install(clone(self.original, share_tensors=True), {n: self.place.lay_out(x) for n, x in layers.items()})
 
-    def finished_model(self, layers: Mapping[str, Factorised]) -> nn.Module:
-        """A copy of the caller's model, in which each new layer is held as the old one was."""
+    def _held_alike(self, layers: Mapping[str, Factorised]) -> nn.Module:
+        """The caller's model, sharing its tensors, with each new layer held as the old one was."""
         model = split_attention(clone(self.model, share_tensors=True), {name.rpartition(".")[0] for name in layers})
-        kernels = [each for each in self.model.parameters() if each.ndim == 4]
-        layout = torch.contiguous_format if all(each.is_contiguous() for each in kernels) else torch.channels_last
         finished = {}
         for name, layer in layers.items():
             old = next(model.get_submodule(name).parameters())
-            finished[name] = new = clone(layer).to(old.device, old.dtype).requires_grad_(old.requires_grad)
-            for each in new.parameters():
-                wanted = layout if each.ndim == 4 else torch.contiguous_format
-                each.data = torch.empty_like(each, memory_format=wanted).copy_(each.data)
-        return clone(install(model, finished))
+            finished[name] = clone(layer).to(old.device, old.dtype).requires_grad_(old.requires_grad)
+            lay_out(finished[name], layout_of(self.model))
+        return install(model, finished)
+
+    def finished_model(self, layers: Mapping[str, Factorised]) -> nn.Module:
+        return clone(self._held_alike(layers))
+
+    def deployed(self, layers: Mapping[str, Factorised]) -> nn.Module:
+        """As the caller will run it, but on the working device; only for measuring."""
+        model = self._held_alike(layers).eval()
+        return model if device_of(model) == self.device else clone(model).to(self.device)
 
     def one_sample(self) -> Batch:
         if self.example is None:

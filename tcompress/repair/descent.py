@@ -1,6 +1,7 @@
 """Natural-gradient descent on factors, with the curvature that calibration measures."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,41 @@ from ..layers.stock import kernel_view
 from ..metric import Weighting, along
 from ..surgery import Site
 
-_LARGEST_INVERSE = 1536
+_MEMORY = 0.9
+
+
+class _Coordinates:
+    """One tensor, in coordinates where its estimated curvature is the identity."""
+
+    def __init__(self, parameter: Tensor, view: Callable[[Tensor], Tensor], modes: dict[int, Weighting]) -> None:
+        self.parameter, self.view = parameter, view
+        self.maps = {dim: weighting.eigenmaps() for dim, weighting in modes.items()}
+        self.momentum = torch.zeros_like(view(parameter))
+        self.noise: list[Tensor] = []
+
+    def see(self, gradient: Tensor) -> None:
+        gradient = self.view(gradient)
+        for dim, (into, _) in self.maps.items():
+            gradient = along(gradient, dim, into)
+        self.momentum.lerp_(gradient, 1 - K("MOM", 0.6))
+        squares = gradient.square().flatten(2 if gradient.shape[2] > 1 else 1).flatten(0, -2)
+        noise = [squares.mean(1, keepdim=True), squares.mean(0, keepdim=True)]
+        self.noise = [old.lerp(new, 1 - _MEMORY) for old, new in zip(self.noise or noise, noise, strict=True)]
+
+    @property
+    def level(self) -> Tensor:
+        return self.noise[0].median() * self.noise[1].median() / self.noise[0].mean().clamp_min(1e-30)
+
+    def direction(self, level: Tensor) -> Tensor:
+        """Where gradients are much larger than is usual, the estimate missed some curvature; go slower there."""
+        rows, columns = self.noise
+        excess = (rows / rows.mean().clamp_min(1e-30) * (columns / level)).clamp_min_(1)
+        return self.momentum / excess.view(self.momentum.shape)
+
+    def move(self, direction: Tensor, length: float) -> None:
+        for dim, (_, back) in self.maps.items():
+            direction = along(direction, dim, back)
+        self.view(self.parameter).sub_(direction, alpha=length)
 
 
 class NaturalDescent:
@@ -24,25 +59,21 @@ class NaturalDescent:
         self,
         model: nn.Module,
         layers: Sequence[Factorised],
-        batches: Sequence[Batch] | Iterable[Batch],
+        batches: Sequence[Batch],
         slope: Callable[[Any], Tensor],
-        count: int,
     ) -> None:
-        """`slope` of the model's output has the loss's curvature as its gradient's second moment."""
+        """The gradient of `slope` of the model's output has the loss's curvature as its second moment."""
         pairs = [pair for each in layers for pair in zip(each.parts, each.structure.parts(each.geometry), strict=True)]
         sites = [Site(str(index), part, geometry) for index, (part, geometry) in enumerate(pairs)]
-        metrics = measure_metrics(model, sites, batches, slope, count, centred=False)
-        self.parameters: list[Tensor] = []
-        self._solvers: list[tuple[nn.Module | None, dict[int, Callable[[Tensor], Tensor]]]] = []
+        metrics = measure_metrics(model, sites, batches, slope, len(batches), centred=False)
+        self._tensors: list[_Coordinates] = []
         for site in sites:
             if metric := metrics[site.name]:
-                solvers = {dim: _solver(weighting) for dim, weighting in metric.modes.items()}
-                self.parameters.append(site.layer.weight)
-                self._solvers.append((site.layer, solvers))
+                self._tensors.append(_Coordinates(site.layer.weight, partial(kernel_view, site.layer), metric.modes))
                 if site.has_bias:
-                    self.parameters.append(site.layer.bias)
-                    self._solvers.append((None, {1: solvers[1], 0: site.geometry.groups}))
-        self._momenta = [torch.zeros_like(parameter) for parameter in self.parameters]
+                    column = partial(torch.reshape, shape=(site.geometry.groups, -1, 1))
+                    self._tensors.append(_Coordinates(site.layer.bias, column, {1: metric.modes[1]}))
+        self.parameters = [each.parameter for each in self._tensors]
 
     def step(self, loss: Callable[[], Tensor], rate: float) -> None:
         with torch.enable_grad():
@@ -50,25 +81,19 @@ class NaturalDescent:
                 parameter.requires_grad_(True)
             value = loss()
             gradients = torch.autograd.grad(value, self.parameters, allow_unused=True, materialize_grads=True)
-        directions, squared_length = [], 0.0
-        for parameter, momentum, gradient, (layer, solvers) in zip(
-            self.parameters, self._momenta, gradients, self._solvers, strict=True
-        ):
-            parameter.requires_grad_(False)
-            momentum.lerp_(gradient, 1 - K("MOM", 0.7))
-            view = kernel_view(layer, momentum) if layer else momentum.view(solvers[0], -1)
-            direction = view
-            for dim, solve in solvers.items():
-                if dim:
-                    direction = along(direction, dim, solve)
-            squared_length += float((direction * view).sum())
-            directions.append((kernel_view(layer, parameter) if layer else parameter.view_as(view), direction))
-        if squared_length > 0:
-            for target, direction in directions:
-                target.sub_(direction, alpha=rate * (value.item() / squared_length) ** 0.5)
+        for each, gradient in zip(self._tensors, gradients, strict=True):
+            each.parameter.requires_grad_(False)
+            each.see(gradient)
+        level = torch.stack([each.level for each in self._tensors]).median().clamp_min(1e-30) * K("LEVEL", 1)
+        directions = [each.direction(level) for each in self._tensors]
+        squared = float(sum((each.momentum * way).sum() for each, way in zip(self._tensors, directions, strict=True)))
+        if squared > 0:
+            for each, direction in zip(self._tensors, directions, strict=True):
+                each.move(direction, rate * (max(value.item(), 0) / squared) ** 0.5)
 
+    def snapshot(self) -> list[Tensor]:
+        return [parameter.clone() for parameter in self.parameters]
 
-def _solver(weighting: Weighting) -> Callable[[Tensor], Tensor]:
-    if weighting.directions is None or weighting.scale.shape[1] > _LARGEST_INVERSE:
-        return weighting.solve
-    return weighting.matrix(-1).matmul
+    def restore(self, values: Iterable[Tensor]) -> None:
+        for parameter, value in zip(self.parameters, values, strict=True):
+            parameter.copy_(value)

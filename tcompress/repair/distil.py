@@ -76,10 +76,10 @@ def distil(original: nn.Module, model: nn.Module, layers: Sequence[Factorised], 
         return sum(errors, samples.distance(output, expected))
 
     layers = [layer for layer in layers if layer.geometry.kind != "embedding"]
-    descent = NaturalDescent(student, layers, itertools.islice(stream, _CURVATURE_BATCHES), slope, _CURVATURE_BATCHES)
+    descent = NaturalDescent(student, layers, list(itertools.islice(stream, _CURVATURE_BATCHES)), slope)
     if not descent.parameters:
         return
-    least, best = samples.check(model), [each.clone() for each in descent.parameters]
+    least, best = samples.check(model), descent.snapshot()
     for step in progress(range(steps), "distilling"):
         descent.step(partial(loss, next(stream)), K("DRATE", 0.03) * (1 - step / steps))
         if (step + 1) % (steps // _CHECKS) == 0:
@@ -87,6 +87,5 @@ def distil(original: nn.Module, model: nn.Module, layers: Sequence[Factorised], 
             if K("LOG", 0):
                 print(step, distance, least, flush=True)
             if distance < least:
-                least, best = distance, [each.clone() for each in descent.parameters]
-    for parameter, value in zip(descent.parameters, best, strict=True):
-        parameter.copy_(value)
+                least, best = distance, descent.snapshot()
+    descent.restore(best)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ..surgery import Site
 from .descent import NaturalDescent
 from .lockstep import Stop
 
-_CHECKS = 4
+_SHARES = (1.0, 0.7, 0.45, 0.2)
 
 
 class _Tail:
@@ -69,26 +70,13 @@ class _Fit(nn.Module):
         super().__init__()
         self.layer, self.tail = layer, _Tail(site, original)
         self.weights = _channel_weights(site.geometry, metric, self.tail, learn)
-        self.mix = None
-        g = site.geometry
-        if K("FULLG", 0) and g.groups == 1 and g.outputs <= g.inputs * g.taps and g.outputs <= 1024:
-            w = metric.modes[1]
-            root = w.whiten(torch.eye(g.outputs)[None])[0]
-            root = root / root.norm(dim=0)
-            self.mix = root
-            self.g = g
-
-    def mixed(self, x):
-        x = x * self.weights
-        if self.mix is None:
-            return x
-        return (x.movedim(1, -1) @ self.mix.T).movedim(-1, 1)
 
     def forward(self, inputs: Tensor, skips: Tensor | None) -> Tensor:
-        return self.mixed(self.tail(self.layer(inputs), skips))
+        return self.tail(self.layer(inputs), skips) * self.weights
 
     def loss(self, examples: Examples) -> Tensor:
-        return self.mixed(self.tail(self.layer(examples.inputs), examples.skips) - examples.targets).square().mean()
+        errors = self.tail(self.layer(examples.inputs), examples.skips) - examples.targets
+        return (errors * self.weights).square().mean()
 
 
 def _channel_weights(geometry: Geometry, metric: Metric, tail: _Tail, learn: Examples) -> Tensor:
@@ -115,22 +103,22 @@ def refit(
         return (output * torch.randn_like(output)).sum() / math.sqrt(output.numel())
 
     pieces = [learn.rows(which) for which in learn.shuffled(size)[:4]]
-    descent = NaturalDescent(fit, [layer], [Batch((each.inputs, each.skips), {}) for each in pieces], slope, len(pieces))
+    descent = NaturalDescent(fit, [layer], [Batch((each.inputs, each.skips), {}) for each in pieces], slope)
     if not descent.parameters:
         return
-    least, best = float(fit.loss(check)), [each.clone() for each in descent.parameters]
-    log = [least]
+    start, losses = descent.snapshot(), {0.0: float(fit.loss(check))}
     queue: list[Tensor] = []
     for step in range(steps):
         queue = queue or learn.shuffled(size)
-        examples = learn.rows(queue.pop())
-        descent.step(lambda: fit.loss(examples), K("RATE", 0.1) * (1 - step / steps) ** K("POW", 1))  # noqa: B023
-        if (step + 1) % (steps // _CHECKS) == 0:
-            loss = float(fit.loss(check))
-            log.append(loss)
-            if loss < least:
-                least, best = loss, [each.clone() for each in descent.parameters]
+        descent.step(partial(fit.loss, learn.rows(queue.pop())), K("RATE", 0.05) * (1 - step / steps))
+    # With few examples the whole way overfits, and part of it does not.
+    end = descent.snapshot()
+    for share in _SHARES:
+        descent.restore(torch.lerp(a, b, share) for a, b in zip(start, end, strict=True))
+        losses[share] = float(fit.loss(check).nan_to_num(math.inf))
+        if losses[share] > min(list(losses.values())[1:]):
+            break
+    share = min(losses, key=losses.__getitem__)
     if K("LOG", 0):
-        print(site.name, layer.format, layer.ranks, len(learn.inputs), size, [round(x / log[0], 3) for x in log[1:]], "train", round(float(fit.loss(pieces[0])) / log[0], 3), flush=True)
-    for parameter, value in zip(descent.parameters, best, strict=True):
-        parameter.copy_(value)
+        print(site.name, layer.format, layer.ranks, len(learn.inputs), size, {k: round(x / losses[0], 3) for k, x in losses.items()}, flush=True)
+    descent.restore(torch.lerp(a, b, share) if share else a for a, b in zip(start, end, strict=True))

@@ -16,6 +16,7 @@ class Tail:
     """activation(norm(output) + skip), each part optional."""
 
     norm: str | None = None  # a BatchNorm module
+    owns_norm: bool = False  # nothing else passes through it
     skip: tuple[str, str] | None = None  # a module that runs earlier, and "input" or "output"
     activation: str | None = None  # a name in torch.nn.functional
 
@@ -41,7 +42,7 @@ def tail_of(name: str, model: nn.Module, trace: Trace) -> Tail:
     if use and use.function == "batch_norm" and on_channels:
         if not is_fixed_norm(model.get_submodule(use.module), value.shape[1]):
             return tail
-        tail, value = replace(tail, norm=use.module), use.result
+        tail, value = replace(tail, norm=use.module, owns_norm=trace.runs[use.module] == 1), use.result
         use = _only_use(value)
     if use and use.function in ("add", "iadd") and len(use.operands) == 2:
         other = use.operands[use.operands[0] is value]

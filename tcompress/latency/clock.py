@@ -1,0 +1,88 @@
+"""Timing models in turns, so that a busy machine slows all of them alike."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..batches import Batch
+from ..exporting import onnx_inputs, onnx_session, write
+from ..placement import Placement
+from ..runtime import in_mode
+
+Runner = Callable[[], object]
+_LEAST_ROUNDS, _TURN_SECONDS = 3, 0.02
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Milliseconds per batch: the median and the quartiles. `speedup` is over the first model timed."""
+
+    median: float
+    low: float
+    high: float
+    speedup: float
+
+
+@dataclass(frozen=True)
+class Bench:
+    runtime: str
+    device: torch.device
+    batch: int
+    threads: int | None = None
+
+    def __str__(self) -> str:
+        threads = self.threads or (torch.get_num_threads() if self.runtime == "torch" else "default")
+        return f"{self.runtime}, {self.device}, batch {self.batch}, {threads} threads"
+
+    def runner(self, model: nn.Module, example: Batch) -> Runner:
+        """The model must be on the bench's device, in eval mode."""
+        batch = Placement.of(model)(example.resized(self.batch))
+        if self.runtime == "torch":
+            return lambda: batch.run(model)
+        with tempfile.TemporaryDirectory() as folder:
+            write(model, Path(folder, "model.onnx"), example)
+            session = onnx_session(Path(folder, "model.onnx"), self.threads, self.device)
+        inputs = onnx_inputs(session, batch)
+        return lambda: session.run(None, inputs)
+
+    def compare(self, models: Sequence[nn.Module], example: Batch, seconds: float) -> list[Timing]:
+        with in_mode(nn.ModuleList(models)):
+            return self.time([self.runner(model, example) for model in models], seconds)
+
+    def time(self, runners: Sequence[Runner], seconds: float) -> list[Timing]:
+        with self._threads(), torch.inference_mode():
+            for runner in runners:
+                self._turn(runner)
+            rounds, end = [], time.perf_counter() + seconds
+            while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < end:
+                rounds.append([self._turn(runner, min(_TURN_SECONDS, seconds / 50)) for runner in runners])
+        times = 1000 * np.array(rounds)
+        speedups = np.median(times[:, :1] / times, axis=0)
+        return [Timing(*map(float, each)) for each in zip(*np.percentile(times, [50, 25, 75], 0), speedups, strict=True)]
+
+    def _turn(self, runner: Runner, seconds: float = 0.0) -> float:
+        """The median of some runs in a row, since the first finds the caches cold."""
+        times: list[float] = []
+        while not times or sum(times) < seconds:
+            start = time.perf_counter()
+            runner()
+            if self.device.type != "cpu":
+                torch.accelerator.synchronize(self.device)
+            times.append(time.perf_counter() - start)
+        return float(np.median(times))
+
+    @contextmanager
+    def _threads(self) -> Iterator[None]:
+        before = torch.get_num_threads()
+        torch.set_num_threads(self.threads or before)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)

@@ -1,0 +1,99 @@
+"""Choices that meet the budgets, with the error estimates checked against the model and latency against the clock."""
+
+import statistics
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from ..calibration import measured_errors
+from ..calibration.prior import K
+from ..errors import TCompressError
+from ..formats.study import Options, Study
+from ..latency import Bench, LayerTimes
+from ..latency.clock import Runner
+from ..runtime import dtype_of, seeded
+from ..surgery import layout_of
+from .planner import Choices, Planner
+
+_MEASURED_BATCHES, _TRIAL_SWEEPS = 16, 2
+# A measurement is noisy, and repair removes part of what it sees, so the estimate moves only part of the way.
+_TRUST = 0.7
+# With no budget, a layer may add this much error for each whole model's worth of parameters or MACs that it saves.
+_RATE_WITH_DATA, _RATE_WITHOUT = 0.5, 1.0
+_LATENCY_ROUNDS, _LATENCY_SECONDS = 6, 3.0
+_LEAST_MARGIN, _AIMED_MARGIN, _MOST_MARGIN = 1.01, 1.035, 1.06
+
+
+class Chooser:
+    def __init__(self, planner: Planner, bench: Bench) -> None:
+        self.planner, self.subject, self.bench = planner, planner.subject, bench
+        self._pace = 1.0  # the real saving of time over the predicted one
+
+    def choose(self, budgets: Mapping[str, float]) -> Choices | None:
+        """None if the budgets cannot be met."""
+        with seeded(self.subject.seed, self.subject.device):
+            choices = self._allocate(budgets)
+            if choices and self.planner.calibrated and self.planner.free and not self.planner.weights:
+                self.planner.weights = self._corrections(choices)
+                choices = self._allocate(budgets)
+            return self._on_the_clock(budgets) if "latency" in budgets else choices
+
+    def _allocate(self, budgets: Mapping[str, float]) -> Choices | None:
+        if not budgets:
+            return self.planner.at_rate(K("XRATE", _RATE_WITH_DATA if self.planner.calibrated else _RATE_WITHOUT))
+        return self.planner.within(budgets, self._time_change if "latency" in budgets else None)
+
+    @torch.no_grad()
+    def _corrections(self, choices: Choices) -> dict[str, float]:
+        """Per layer, the measured error of a trial replacement over the estimated one."""
+        subject, samples = self.subject, self.subject.samples
+        trials, estimates = {}, {}
+        for name in self.planner.free:
+            study = self.planner.study(name)
+            if choice := choices.get(name) or self.planner.typical_choice(name):
+                trials[name] = subject.place.lay_out(study.build(choice, _TRIAL_SWEEPS))
+                estimates[name] = study.felt_error(trials[name])
+        batches, sites = samples.placed(samples.fit[:_MEASURED_BATCHES]), list(subject.sites.values())
+        measured = measured_errors(subject.original, sites, trials, batches, samples.distance.random_slope)
+        ratios = {name: measured[name] / estimates[name] for name in trials if measured[name] > 0 < estimates[name]}
+        usual = statistics.median(ratios.values() or [1.0])
+        return {name: usual * np.clip(ratios.get(name, usual) / usual, 0.01, 100) ** _TRUST for name in self.planner.free}
+
+    @cached_property
+    def _clock(self) -> tuple[Bench, Runner, float, LayerTimes]:
+        subject = self.subject
+        original = self.bench.runner(subject.deployed({}), subject.one_sample())
+        times = LayerTimes(self.bench, len(subject.one_sample()), dtype_of(subject.model), layout_of(subject.model))
+        return self.bench, original, self.bench.time([original], 1.0)[0].median, times
+
+    def _time_change(self, study: Study, options: Options) -> np.ndarray:
+        _, _, whole, times = self._clock
+        return self._pace * times.change(study, options) / whole
+
+    def _on_the_clock(self, budgets: Mapping[str, float]) -> Choices:
+        """Measure the whole model, and correct the layers' predicted savings until it is just fast enough."""
+        bench, original, _, _ = self._clock
+        wanted, tried = budgets["latency"], []
+        for _ in range(_LATENCY_ROUNDS):
+            choices = self._allocate({**budgets, "latency": wanted * _AIMED_MARGIN})
+            if exhausted := choices is None:
+                choices = self.planner.fastest(self._time_change)
+            stand_ins = {name: self.planner.study(name).stand_in(choice) for name, choice in (choices or {}).items()}
+            runner = bench.runner(self.subject.deployed(stand_ins), self.subject.one_sample())
+            speedup = bench.time([original, runner], _LATENCY_SECONDS)[1].speedup
+            tried.append((speedup, choices or {}))
+            predicted = -sum(
+                float(self._time_change(self.planner.study(name), self.planner.study(name).option(choice))[0])
+                for name, choice in (choices or {}).items()
+            )
+            # Another budget may be what makes the model this fast.
+            slack = predicted > 1 - 1 / (wanted * _MOST_MARGIN) and not exhausted
+            if (_LEAST_MARGIN <= speedup / wanted and (speedup / wanted <= _MOST_MARGIN or slack)) or (exhausted and speedup < wanted):
+                break
+            self._pace *= float(np.clip((1 - 1 / speedup) / max(predicted, 1e-3), 0.5, 2))
+        if met := [each for each in tried if each[0] >= wanted and self.planner.meets(each[1], budgets)]:
+            return min(met, key=lambda each: (each[0] < wanted * _LEAST_MARGIN, each[0]))[1]
+        best = max(speedup for speedup, _ in tried)
+        raise TCompressError(f"A {wanted:g}x speed-up is out of reach ({bench}): the best measured is {best:.2f}x.")

@@ -1,0 +1,61 @@
+"""From choices to fitted layers, in stages that are each kept only if they help."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from ..layers import Factorised
+from ..repair import distil, repair_in_order
+from ..runtime import progress, seeded
+from ..surgery import clone
+from .planner import Choices, Planner
+
+
+@dataclass(frozen=True)
+class Effort:
+    samples: int
+    sweeps: int
+    repair_steps: int
+    distil_steps: int
+
+
+EFFORTS = {"default": Effort(512, 20, 40, 0), "high": Effort(1024, 60, 64, 600)}
+
+
+@dataclass
+class Fit:
+    choices: Choices
+    layers: dict[str, Factorised]
+    stages: dict[str, float] = field(default_factory=dict)  # the held-out distance from the original after each
+
+    @property
+    def distance(self) -> float:
+        return min(self.stages.values(), default=0.0)
+
+
+@torch.no_grad()
+def fit(planner: Planner, choices: Choices) -> Fit:
+    subject, effort = planner.subject, EFFORTS[planner.settings.effort]
+    with seeded(subject.seed, subject.device):
+        layers = {name: planner.study(name).build(choices[name], effort.sweeps) for name in progress(choices, "fitting")}
+        result = Fit(choices, layers)
+        if not (subject.batches and layers):
+            return result
+        samples, model = subject.samples, subject.working_model(layers)
+        result.stages["calibrated fit" if planner.calibrated else "fit without data"] = samples.check(model)
+        if not planner.calibrated:
+            return result
+        sites = [site for site in subject.sites.values() if site.name in layers]
+        metrics = {name: planner.study(name).metric for name in layers}
+        for stage in ("repair", "distillation") if effort.distil_steps else ("repair",):
+            trial = {name: clone(layer) for name, layer in result.layers.items()}
+            model = subject.working_model(trial)
+            if stage == "repair":
+                repair_in_order(subject.original, model, sites, metrics, samples, effort.repair_steps)
+            else:
+                steps = min(effort.distil_steps, 10 * len(samples.fit))
+                distil(subject.original, model, list(trial.values()), samples, steps)
+            before, result.stages[stage] = result.distance, samples.check(model)
+            if result.distance < before:
+                result.layers = trial
+    return result

@@ -1,0 +1,38 @@
+"""Line charts, as SVG text."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Points = Sequence[tuple[float, float]]
+
+
+def _chart(panels: Sequence[tuple[str, str, Mapping[str, Points]]]) -> str:
+    """Each panel is (x label, y label, lines by name)."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.6 * len(panels), 3.2), layout="constrained")
+    for axes, (across, up, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        for name, points in lines.items():
+            axes.plot(*zip(*sorted(points), strict=True), marker="o", markersize=4, label=name)
+        axes.set(xlabel=across, ylabel=up)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.xaxis.get_major_locator().set_params(integer=across == "epoch")
+        if lines:
+            axes.legend(frameon=False)
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    return text.getvalue()
+
+
+def training_curve(history: Sequence[Mapping[str, Any]]) -> str:
+    def line(key: str) -> Points:
+        return [(at, entry[key]) for at, entry in enumerate(history) if entry[key] is not None]
+
+    panels = [("epoch", "loss", {"training": line("train_loss"), "held out": line("loss")})]
+    return _chart(panels + ([("epoch", "top-1 (%)", {"held out": line("top1")})] if line("top1") else []))
+
+
+def frontier(measure: str, lines_by_cost: Mapping[str, Mapping[str, Points]]) -> str:
+    return _chart([(f"times fewer {cost}", measure, lines) for cost, lines in lines_by_cost.items()])

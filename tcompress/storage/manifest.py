@@ -1,0 +1,91 @@
+"""The content of tcompress.json."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from torch import nn
+
+from ..config import Preprocessing
+from ..errors import TCompressError
+from ..files import read_document
+from ..layers import Chain, Factorised, Geometry, Train
+from ..plan import Ranks
+from ..schema import Schema
+
+FORMAT_VERSION = 1
+MANIFEST, WEIGHTS = "tcompress.json", "model.safetensors"
+
+
+class Architecture(Schema):
+    """How to build the model before any layer is replaced. A `custom` one is only a name to show."""
+
+    library: Literal["torchvision", "timm", "transformers", "cifar", "layer", "custom"]
+    name: str
+    options: dict[str, Any] = {}
+
+
+class SavedLayer(Schema):
+    format: str
+    ranks: Ranks
+    bias: bool
+    geometry: Geometry
+    structure: Chain | Train
+
+    @classmethod
+    def of(cls, layer: Factorised) -> "SavedLayer":
+        settings = {name: getattr(layer, name) for name in ("format", "ranks", "geometry", "structure")}
+        return cls(bias=layer.bias is not None, **settings)
+
+    def empty(self) -> Factorised:
+        layer_type = self.structure.layer_type(self.geometry)
+        return layer_type(self.geometry, self.structure, self.format, self.ranks, self.bias)
+
+
+class Manifest(Schema):
+    format_version: Literal[1] = 1
+    architecture: Architecture
+    preprocessing: Preprocessing | None = None
+    layers: Annotated[dict[str, SavedLayer], Field(max_length=20_000)]
+    attention: list[str] = []  # attention modules whose projections are separate
+    aliases: dict[str, str] = {}  # tied tensors, which are stored once
+    frozen: list[str] = []
+    channels_last: bool = False
+    checksum: str  # CRC-32 of the weights file
+    files: list[str] = []  # the others that belong to this result
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise TCompressError(f"{folder} is not a saved model: it has no {MANIFEST}.")
+        document = read_document(path)
+        version = document.get("format_version") if isinstance(document, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise TCompressError(
+                f"{folder} has format version {version}; this tcompress reads up to {FORMAT_VERSION}. Upgrade tcompress."
+            )
+        return cls.checked(document, path)
+
+
+@dataclass
+class Notes:
+    """What travels with a model in memory, as plain data, so that copies and pickles of it need no tcompress."""
+
+    content: dict[str, Any]
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        return Preprocessing(**self.content["preprocessing"]) if self.content.get("preprocessing") else None
+
+    @property
+    def architecture(self) -> Architecture | None:
+        return Architecture(**self.content["architecture"]) if self.content.get("architecture") else None
+
+    def keep(self, **values: Schema | None) -> None:
+        self.content.update({name: value.model_dump() for name, value in values.items() if value})
+
+
+def notes_of(model: nn.Module, create: bool = False) -> Notes:
+    return Notes(vars(model).setdefault("_tcompress_notes", {}) if create else vars(model).get("_tcompress_notes", {}))

@@ -1,0 +1,93 @@
+"""What fine-tuning minimises, and the optimiser that does it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..batches import Batch
+from ..config import Training
+from ..errors import TCompressError
+from ..outputs import Distance, scores_of, tensors_of
+from .evaluation import hits, labelled
+
+Loss = Callable[[Any, Any], Tensor]
+_DISTILL_SHARE = 0.8
+
+
+class Objective:
+    """A mix of the loss on labels and the distance from a teacher's output."""
+
+    def __init__(
+        self, model: nn.Module, teacher: nn.Module | None, loss: Loss | None, share: float | None, first: Batch
+    ) -> None:
+        self.model, self.teacher, self.loss = model, teacher, loss
+        supervised = first.labels is not None or loss is not None
+        self.share = share if share is not None else 0.0 if teacher is None else _DISTILL_SHARE if supervised else 1.0
+        if (self.share > 0 and teacher is None) or (self.share < 1 and not supervised):
+            raise TCompressError("Fine-tuning needs labels, a teacher, or both: distill=0 uses labels, distill=1 a teacher.")
+        with torch.no_grad():
+            output = first.try_on(model)
+            self.distance = Distance(first.try_on(teacher)) if teacher is not None and self.share else None
+        labels = first.labels
+        # Targets with the output's shape are regressed on, unless they are class probabilities.
+        self.regresses = isinstance(labels, Tensor) and labels.is_floating_point() and not _probabilities(labels)
+        self.classifies = labels is not None and not self.regresses and loss is None
+        self.dense_labels = isinstance(labels, Tensor) and labels.ndim > 2
+        if self.regresses and loss is None and labels.numel() != tensors_of(output)[0].numel():
+            raise TCompressError(f"Labels of shape {tuple(labels.shape)} fit neither classes nor the output; give `loss`.")
+
+    def __call__(self, output: Any, batch: Batch) -> Tensor:
+        total = (1 - self.share) * self.on_labels(output, batch) if self.share < 1 else torch.zeros(())
+        if self.distance and self.teacher is not None:
+            with torch.no_grad():
+                expected = batch.run(self.teacher)
+            total = total + self.share * self.distance(output, expected)
+        return total
+
+    def on_labels(self, output: Any, batch: Batch) -> Tensor:
+        if self.loss:
+            return self.loss(output, batch.labels)
+        if self.regresses:
+            predicted = tensors_of(output)[0]
+            return functional.mse_loss(predicted, batch.labels.reshape(predicted.shape).to(predicted.dtype))
+        scores = scores_of(output)
+        if isinstance(batch.labels, Tensor) and batch.labels.is_floating_point():
+            return functional.cross_entropy(scores.flatten(0, -2), batch.labels.flatten(0, -2))
+        return functional.cross_entropy(*labelled(scores, batch.labels, self.model))
+
+    def top1(self, output: Any, batch: Batch) -> float:
+        return 100 * float(hits(*labelled(scores_of(output), batch.labels, self.model)).float().mean())
+
+
+def _probabilities(labels: Tensor) -> bool:
+    return labels.ndim > 1 and bool((labels >= 0).all() and ((labels.sum(-1) - 1).abs() < 1e-3).all())
+
+
+def optimiser_for(model: nn.Module, settings: Training, steps: int) -> torch.optim.Optimizer:
+    """AdamW whose rate is relative to each tensor's size, so that no factor's scale needs a rate of its own."""
+    # A short run has no time to come back from large steps.
+    rate = settings.lr or min(0.015, 2e-4 * math.sqrt(steps))
+    groups = defaultdict(list)
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.numel():
+            size = max(float(parameter.detach().square().mean().sqrt()), 1e-3 if parameter.ndim > 1 else 0.05)
+            groups[2.0 ** round(math.log2(size)), parameter.ndim > 1].append(parameter)
+    if not groups:
+        raise TCompressError("Every parameter is frozen; call model.requires_grad_(True) first.")
+    return torch.optim.AdamW(
+        [
+            {"params": members, "lr": rate * size, "peak": rate * size, "weight_decay": decays * settings.weight_decay / size}
+            for (size, decays), members in groups.items()
+        ],
+        fused=True,
+    )
+
+
+def schedule(step: int, steps: int, warmup: float) -> float:
+    """Linear warm-up, then a cosine down to zero."""
+    return min(1, (step + 1) / max(1, warmup * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
