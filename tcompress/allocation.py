@@ -44,7 +44,7 @@ def allocate(menus: Sequence[Menu], limits: np.ndarray) -> list[int] | None:
     return _fill(menus, picks, limits, prices) if (spent(menus, picks) <= limits).all() else None
 
 
-def _least(enough: Callable[[float], bool]) -> float:
+def _least(enough: Callable[[float], object]) -> float:
     low, high = -16.0, 12.0
     for _ in range(20):
         middle = (low + high) / 2

@@ -1,4 +1,4 @@
-"""Random crops and flips of image batches."""
+"""Random shifts and flips of image batches."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from .batches import Batch
 
-_SMALLEST_SIDE, _LARGEST_SHIFTED_SIDE = 16, 64
+_SMALLEST_SIDE = 16
 
 
 def is_images(batch: Batch) -> bool:
@@ -17,16 +17,11 @@ def is_images(batch: Batch) -> bool:
 
 
 def augmented(images: Tensor) -> Tensor:
-    """Small pictures are shifted and large ones cropped. Only colour is mirrored: grey is often writing."""
+    """Whole-pixel shifts of up to an eighth, since resampling would blur. Grey is often writing, so is not mirrored."""
     count, channels, height, width = images.shape
-    offsets, transform = torch.rand(count, 2) * 2 - 1, torch.zeros(count, 2, 3)
-    if small := max(height, width) <= _LARGEST_SHIFTED_SIDE:
-        sides, sizes = torch.ones(count, 2), torch.tensor([width, height])
-        transform[:, :, 2] = (offsets * sizes / 8).round() * 2 / sizes
-    else:
-        sides = (0.6 + 0.4 * torch.rand(count, 1) + 0.1 * torch.rand(count, 2)).clamp_max(1)
-        transform[:, :, 2] = offsets * (1 - sides)
-    mirror = torch.randint(2, (count,)) * 2 - 1 if channels == 3 else 1
-    transform[:, 0, 0], transform[:, 1, 1] = sides[:, 0] * mirror, sides[:, 1]
-    grid = functional.affine_grid(transform.to(images), list(images.shape), align_corners=False)
-    return functional.grid_sample(images, grid, "nearest" if small else "bilinear", "reflection", align_corners=False)
+    rows, columns = height // 8, width // 8
+    padded = functional.pad(images, (columns, columns, rows, rows), "reflect")
+    tops, lefts = (torch.randint(2 * margin + 1, (count,)).tolist() for margin in (rows, columns))
+    crops = torch.stack([each[:, y : y + height, x : x + width] for each, y, x in zip(padded, tops, lefts, strict=True)])
+    mirrored = (torch.rand(count, 1, 1, 1) < 0.5).to(images.device)
+    return torch.where(mirrored, crops.flip(3), crops) if channels == 3 else crops

@@ -42,7 +42,9 @@ class Batch:
     def to(self, device: torch.device, dtype: torch.dtype, channels_last: bool = False) -> "Batch":
         def moved(tensor: Tensor) -> Tensor:
             tensor = tensor.detach().to(device, dtype if tensor.is_floating_point() else None)
-            return tensor.contiguous(memory_format=torch.channels_last) if channels_last and tensor.ndim == 4 else tensor
+            return (
+                tensor.contiguous(memory_format=torch.channels_last) if channels_last and tensor.ndim == 4 else tensor
+            )
 
         labels = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), self.labels)
         return replace(self.map(moved), labels=labels)

@@ -27,7 +27,7 @@ def tensors_of(output: Any, everything: bool = False) -> list[Tensor]:
 
 
 def scores_of(output: Any) -> Tensor:
-    """The first tensor with its classes last: (batch, classes), (batch, tokens, classes), or from (batch, classes, ...)."""
+    """The first tensor, with its classes last; a map of (batch, classes, height, width) is turned to fit."""
     if not (tensors := tensors_of(output)):
         raise TCompressError(f"The model's output ({type(output).__name__}) holds no floating-point tensor.")
     return tensors[0].movedim(1, -1) if tensors[0].ndim > 3 else tensors[0]

@@ -10,7 +10,7 @@ from ..errors import TCompressError
 from .factored import CPTensor, checked_indices
 from .inputs import Array, as_tensor, checked_rank, norm, solver_input
 
-_PIECE_ENTRIES = 1 << 21
+_PIECE_ENTRIES, _START_STEPS = 1 << 21, 12
 
 
 def cp_complete(
@@ -41,9 +41,10 @@ def cp_complete(
     generator = torch.Generator().manual_seed(seed)
     # At this spread the entries start with the values' unit variance.
     spread = rank ** (-0.5 / len(shape))
-    factors = [torch.randn(length, rank, generator=generator).to(values) * spread for length in shape]
+    factors = [_start(rows, values, shape, mode, rank, generator) * spread for mode in range(len(shape))]
     model = CPTensor(values.new_ones(rank), factors, error=1.0)
     slices = [_Slices(rows, values, mode, length, rank) for mode, length in enumerate(shape)]
+    slices.sort(key=lambda each: each.length)  # the start knows least about short modes
     error = 1.0
     while model.sweeps < max_iter:
         penalty = ridge * max(error**2, 1e-5) / spread**2
@@ -55,6 +56,26 @@ def cp_complete(
         if abs(before - error) < tol * error:
             break
     return CPTensor(model.weights * scale, factors, error=error, sweeps=model.sweeps)
+
+
+def _start(
+    indices: Tensor, values: Tensor, shape: tuple[int, ...], mode: int, rank: int, generator: torch.Generator
+) -> Tensor:
+    """Columns near the unfolding's leading subspace; from a random start, sparse data leads to a poor minimum."""
+    basis, noise = torch.randn(2, shape[mode], rank, generator=generator).to(values)
+    if shape[mode] <= rank:
+        return basis
+    rows, columns = indices[:, mode].contiguous(), torch.zeros_like(indices[:, 0])
+    for other in set(range(len(shape))) - {mode}:
+        columns = (columns * shape[other] + indices[:, other]).unique(return_inverse=True)[1]
+    # Only pairs of entries in one fibre say anything, and a few huge ones would drown the others.
+    paired = torch.bincount(columns)[columns] > 1
+    rows, columns, values = rows[paired], columns[paired].unique(return_inverse=True)[1], values[paired].clamp(-2, 2)
+    squares = values.new_zeros(shape[mode], 1).index_add_(0, rows, values[:, None].square())
+    for _ in range(_START_STEPS if len(rows) else 0):
+        fibres = basis.new_zeros(int(columns.max()) + 1, rank).index_add_(0, columns, basis[rows] * values[:, None])
+        basis = torch.linalg.qr((-squares * basis).index_add_(0, rows, fibres[columns] * values[:, None])).Q
+    return basis / basis.square().mean().sqrt() + 0.1 * noise
 
 
 class _Slices:

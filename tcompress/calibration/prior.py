@@ -1,35 +1,72 @@
 """A metric without data, from what the weights and BatchNorm statistics suggest."""
 
 import os
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..layers import kernel_of
 from ..metric import Metric, Weighting
 from ..surgery import Site
 from .statistics import toeplitz_weighting
 
-def K(name, default):
+
+def K(name: str, default: float) -> float:
     return float(os.environ.get(name, default))
+
+
+_NEIGHBOUR_CORRELATION = 0.6
+# Against white input, the weight of the directions that the kernel itself stresses, and of the input's mean.
+_USAGE, _MEAN = 2.0, 1.5
+_WIDEST_USAGE, _PROBES = 2048, 64
 
 
 @torch.no_grad()
 def prior_metric(site: Site, model: nn.Module) -> Metric:
-    """Scaled so that a kernel's squared error is relative to the whole kernel."""
+    """Scaled so that a kernel's squared error is relative to the layer's output."""
     geometry, kernel = site.geometry, kernel_of(site.layer)
     scale = kernel.new_ones(kernel.shape[:2])
     if affine := site.tail.affine(model):
         squares = affine[0].square().view_as(scale)
         scale = (squares + 0.05 * squares.mean()).sqrt() if squares.any() else scale
     modes = {1: Weighting(scale)}
-    if geometry.kind == "conv":
-        for axis in geometry.axes:
-            distances = torch.arange(geometry.kernel[axis]).to(kernel) * geometry.dilation[axis]
-            modes[3 + axis] = toeplitz_weighting(K("RHO", 0.5) ** distances)
-    if geometry.kernel and K("WIN", 0):
-        w = Metric(modes).whiten(kernel).transpose(1, 2).flatten(2)
-        c = w @ w.mT
-        modes[2] = Weighting.of(c / c.diagonal(dim1=1, dim2=2).mean() * K("WIN", 0), 1.0)
+    for axis in geometry.axes if geometry.kind == "conv" else ():
+        distances = torch.arange(geometry.kernel[axis]).to(kernel) * geometry.dilation[axis]
+        modes[3 + axis] = toeplitz_weighting(_NEIGHBOUR_CORRELATION**distances)
     metric = Metric(modes)
-    return metric.times(1 / (metric.energy(kernel) or 1))
+    if not (energy := metric.energy(kernel)):
+        return metric
+    columns = metric.whiten(kernel).transpose(1, 2).flatten(2).mul_(energy**-0.5)
+    if not geometry.kernel or geometry.inputs > _WIDEST_USAGE:
+        # A matrix's best factors do not depend on its own usage, but the share of the output that they miss does.
+        return metric.times(1 / (energy * _concentration(columns)))
+    # Training aligns a kernel with the directions in which its input varies.
+    usage = columns @ columns.mT * (_USAGE * geometry.groups * geometry.inputs)
+    energy *= 1 + float((usage @ columns * columns).sum())
+    mean = _input_mean(site, model, kernel, scale)
+    inputs = Weighting.of(usage + _MEAN * mean[..., None] * mean[:, None], 1.0)
+    return Metric({**modes, 2: inputs}).times(1 / energy)
+
+
+def _concentration(columns: Tensor) -> float:
+    """n·Σσ⁴ of matrices with Σσ² = 1, estimated with random probes: 1 for a flat spectrum."""
+    probes = torch.randn(columns.shape[2], _PROBES, generator=torch.Generator().manual_seed(0)).to(columns)
+    fourth_powers = float((columns.mT @ (columns @ probes)).square().sum()) / _PROBES
+    return max(1.0, len(columns) * min(columns.shape[1:]) * fourth_powers)
+
+
+def _input_mean(site: Site, model: nn.Module, kernel: Tensor, scale: Tensor) -> Tensor:
+    """Its direction: equal in all channels, as after a ReLU, then moved to explain the norm's running mean."""
+    mean = kernel.new_ones(len(kernel), kernel.shape[2], 1)
+    if site.tail.norm:
+        norm: Any = model.get_submodule(site.tail.norm)
+        observed = norm.running_mean - (site.layer.bias if site.has_bias else 0)
+        sums, target = kernel.flatten(3).sum(3) * scale[..., None], (observed.view_as(scale) * scale)[..., None]
+        flat = sums @ mean
+        mean *= ((flat * target).sum() / flat.square().sum().clamp_min(1e-30)).clamp_min(0)
+        system = sums.mT @ sums
+        diagonal = system.diagonal(dim1=1, dim2=2)
+        diagonal.add_(0.03 * diagonal.mean() + 1e-30)
+        mean += torch.linalg.solve(system, sums.mT @ (target - sums @ mean))
+    return mean[..., 0] / mean.square().mean().sqrt().clamp_min(1e-30)

@@ -19,7 +19,7 @@ class Choice:
 
 
 class Format(ABC):
-    """An instance studies one group's kernel, of shape (outputs, inputs, *geometry.window), and keeps what it learns."""
+    """An instance studies one group's kernel, of shape (outputs, inputs, *geometry.window)."""
 
     name: ClassVar[str]
     # Whether the factors of a kernel that was whitened mode by mode can be unwhitened one by one.

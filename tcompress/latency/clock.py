@@ -60,12 +60,15 @@ class Bench:
         with self._threads(), torch.inference_mode():
             for runner in runners:
                 self._turn(runner)
-            rounds, end = [], time.perf_counter() + seconds
+            rounds: list[list[float]] = []
+            end = time.perf_counter() + seconds
             while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < end:
                 rounds.append([self._turn(runner, min(_TURN_SECONDS, seconds / 50)) for runner in runners])
         times = 1000 * np.array(rounds)
         speedups = np.median(times[:, :1] / times, axis=0)
-        return [Timing(*map(float, each)) for each in zip(*np.percentile(times, [50, 25, 75], 0), speedups, strict=True)]
+        return [
+            Timing(*map(float, each)) for each in zip(*np.percentile(times, [50, 25, 75], 0), speedups, strict=True)
+        ]
 
     def _turn(self, runner: Runner, seconds: float = 0.0) -> float:
         """The median of some runs in a row, since the first finds the caches cold."""

@@ -28,6 +28,8 @@ def chain_graph(parts: Sequence[Geometry], shape: tuple[int, ...]) -> bytes:
 def _attributes(part: Geometry) -> dict[str, Any]:
     if not part.kernel:
         return {}
-    same = [(size - 1) * step // 2 * (part.padding == "same") for size, step in zip(part.kernel, part.dilation, strict=True)]
+    same = [
+        (size - 1) * step // 2 * (part.padding == "same") for size, step in zip(part.kernel, part.dilation, strict=True)
+    ]
     padding = same if isinstance(part.padding, str) else list(part.padding)
     return {"strides": part.stride, "dilations": part.dilation, "group": part.groups, "pads": padding * 2}

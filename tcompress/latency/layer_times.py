@@ -49,7 +49,9 @@ class LayerTimes:
         usual = np.flatnonzero(ranks.min(1) >= min(8, ranks.min(1).max()))
         targets = np.linspace(work[usual].min() ** 0.5, work[usual].max() ** 0.5, _MEASURED_OPTIONS) ** 2
         skew = np.log(ranks.max(1) / ranks.min(1))
-        picked = dict.fromkeys(usual[(abs(np.log(work[usual] / each)) + 0.1 * skew[usual]).argmin()] for each in targets)
+        picked = dict.fromkeys(
+            usual[(abs(np.log(work[usual] / each)) + 0.1 * skew[usual]).argmin()] for each in targets
+        )
         order = sorted(picked, key=work.__getitem__)
         choices = [measured.choice(index) for index in order]
         key = _digest(repr((study.geometry, study.site.calls, self.samples, study.site.cost, choices)))
@@ -66,7 +68,9 @@ class LayerTimes:
         call = largest._replace(count=max(1, largest.count * self.bench.batch // self.samples))
         shape = geometry.input_shape(call)
         runners = [self._runner(layer, geometry, shape) for layer in layers]
-        repeats = sum(each.count * np.prod(each.after) for each in calls) / (largest.count * np.prod(largest.after) or 1)
+        repeats = sum(each.count * np.prod(each.after) for each in calls) / (
+            largest.count * np.prod(largest.after) or 1
+        )
         return [float(repeats * timing.median) for timing in self.bench.time(runners, _SECONDS)]
 
     def _runner(self, layer: nn.Module, geometry: Geometry, shape: tuple[int, ...]) -> Runner:
@@ -77,7 +81,9 @@ class LayerTimes:
             inputs = {"0": np.random.rand(*shape).astype(np.float32)}
             return lambda: session.run(None, inputs)
         # PyTorch's time stands in for the rest; the measurement of the whole model corrects it.
-        given = torch.randint(geometry.inputs, shape) if geometry.kind == "embedding" else torch.rand(shape).to(self.dtype)
+        given = (
+            torch.randint(geometry.inputs, shape) if geometry.kind == "embedding" else torch.rand(shape).to(self.dtype)
+        )
         given, held = given.to(self.bench.device), clone(layer).to(self.dtype)
         lay_out(held, self.layout)
         given = given.contiguous(memory_format=self.layout) if given.ndim == 4 else given

@@ -77,7 +77,11 @@ def _restricted(geometry: Geometry, axes: set[int]) -> Geometry:
     def keep(values: Sequence[int], neutral: int) -> tuple[int, ...]:
         return tuple(value if axis in axes else neutral for axis, value in enumerate(values))
 
-    kernel, stride, output_padding = keep(geometry.kernel, 1), keep(geometry.stride, 1), keep(geometry.output_padding, 0)
+    kernel, stride, output_padding = (
+        keep(geometry.kernel, 1),
+        keep(geometry.stride, 1),
+        keep(geometry.output_padding, 0),
+    )
     padding = geometry.padding if isinstance(geometry.padding, str) else keep(geometry.padding, 0)
     return replace(
         geometry,

@@ -103,7 +103,8 @@ class TrainLinear(Factorised):
 
 class TrainEmbedding(TrainLinear):
     def forward(self, input: Tensor) -> Tensor:
-        place, slices = math.prod(self.structure.columns), []
+        place = math.prod(self.structure.columns)
+        slices: list[Tensor] = []
         for core in self.cores():
             place //= core.shape[2]
             # The first digit is not wrapped, so that an index past the table fails as it does in nn.Embedding.

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..config import Compression
@@ -40,7 +41,8 @@ def compress(
     """
     keywords = {name: value for name, value in locals().items() if name in Compression.model_fields}
     settings = Compression.checked(keywords)
-    return Compressor(model, data, eval_data, example_inputs, seed, device).run(settings)
+    with torch.inference_mode(False):  # calibration needs gradients
+        return Compressor(model, data, eval_data, example_inputs, seed, device).run(settings)
 
 
 __all__ = ["Result", "compress"]

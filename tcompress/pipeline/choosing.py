@@ -59,7 +59,9 @@ class Chooser:
         measured = measured_errors(subject.original, sites, trials, batches, samples.distance.random_slope)
         ratios = {name: measured[name] / estimates[name] for name in trials if measured[name] > 0 < estimates[name]}
         usual = statistics.median(ratios.values() or [1.0])
-        return {name: usual * np.clip(ratios.get(name, usual) / usual, 0.01, 100) ** _TRUST for name in self.planner.free}
+        return {
+            name: usual * np.clip(ratios.get(name, usual) / usual, 0.01, 100) ** _TRUST for name in self.planner.free
+        }
 
     @cached_property
     def _clock(self) -> tuple[Bench, Runner, float, LayerTimes]:
@@ -90,7 +92,9 @@ class Chooser:
             )
             # Another budget may be what makes the model this fast.
             slack = predicted > 1 - 1 / (wanted * _MOST_MARGIN) and not exhausted
-            if (_LEAST_MARGIN <= speedup / wanted and (speedup / wanted <= _MOST_MARGIN or slack)) or (exhausted and speedup < wanted):
+            if (speedup / wanted >= _LEAST_MARGIN and (speedup / wanted <= _MOST_MARGIN or slack)) or (
+                exhausted and speedup < wanted
+            ):
                 break
             self._pace *= float(np.clip((1 - 1 / speedup) / max(predicted, 1e-3), 0.5, 2))
         if met := [each for each in tried if each[0] >= wanted and self.planner.meets(each[1], budgets)]:

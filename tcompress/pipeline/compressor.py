@@ -1,5 +1,6 @@
 """One model, compressed under one set of settings after another."""
 
+import math
 import time
 import warnings
 from dataclasses import dataclass
@@ -42,7 +43,9 @@ class Result:
 class Compressor:
     """Runs share calibration and what was learnt about each layer."""
 
-    def __init__(self, model: nn.Module, data: Any, eval_data: Any, example_inputs: Any, seed: int, device: Any) -> None:
+    def __init__(
+        self, model: nn.Module, data: Any, eval_data: Any, example_inputs: Any, seed: int, device: Any
+    ) -> None:
         self.inputs = model, data, example_inputs
         self.seed, self.device = Seeded.checked({"seed": seed}).seed, None if device is None else str(device)
         # It is read twice, so it must not run out.
@@ -60,7 +63,9 @@ class Compressor:
     def _chance_warning(self, subject: Subject) -> list[str]:
         with seeded(self.seed, subject.device):
             given = subject.judges or subject.batches
-            batches = given[:8] if self.eval_data is None else subject.reader.sample(self.eval_data, _CHANCE_SAMPLES, 16)
+            batches = (
+                given[:8] if self.eval_data is None else subject.reader.sample(self.eval_data, _CHANCE_SAMPLES, 16)
+            )
         if not batches or batches[0].labels is None:
             return []
         try:
@@ -125,7 +130,10 @@ class Compressor:
             rival = self._chooser(settings, False)
             # Without a budget the two would differ in size, and could not be compared.
             plain = fit(rival.planner, self._choices(rival) if settings.budgets else fitted.choices)
-            wins = plain.distance < fitted.distance
+            # A handful of held-out samples can flatter a fit, so calibration must win by more the fewer they are.
+            samples = chooser.subject.samples
+            doubt = math.inf if samples.held_out is samples.fit else 1 + 2 / sum(map(len, samples.held_out)) ** 2
+            wins = not plain.distance > doubt * fitted.distance
             plain.stages = fitted.stages = plain.stages | fitted.stages
             if wins:
                 return rival, plain

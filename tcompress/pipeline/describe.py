@@ -19,7 +19,7 @@ from .choosing import Chooser
 from .fitting import Fit
 from .planner import Choices
 
-_QUICK_SECONDS, _BUDGET_SECONDS = 0.2, 3.0
+QUICK_SECONDS, _BUDGET_SECONDS = 0.2, 3.0
 
 
 def figures_of(model: nn.Module, example: Batch | None) -> Figures:
@@ -71,7 +71,9 @@ class Reporter:
     def planned(self, choices: Choices) -> Report:
         subject, reduction = self.subject, self.planner.reduction
         macs = round(subject.macs / reduction(choices, "macs")) if subject.macs else None
-        report = self._report(choices, {}, Figures(params=round(subject.params / reduction(choices, "params")), macs=macs))
+        report = self._report(
+            choices, {}, Figures(params=round(subject.params / reduction(choices, "params")), macs=macs)
+        )
         report.fitted = False
         return report
 
@@ -95,7 +97,7 @@ class Reporter:
 
     def _time(self, report: Report, fit: Fit, example: Batch) -> None:
         bench: Bench = self.bench
-        seconds = _BUDGET_SECONDS if self.planner.settings.latency else _QUICK_SECONDS
+        seconds = _BUDGET_SECONDS if self.planner.settings.latency else QUICK_SECONDS
         models = [self.subject.deployed(layers) for layers in ({}, fit.layers)]
         report.original.latency, report.decomposed.latency = bench.compare(models, example, seconds)
         report.bench = str(bench)
@@ -104,7 +106,11 @@ class Reporter:
         subject, figures = self.subject, [report.original, report.decomposed]
         # The working copies are the faster ones, and hold the same numbers unless the precision differs.
         same = Placement.of(model).dtype == subject.place.dtype
-        models = [subject.original, subject.working_model(fit.layers)] if same else [subject.deployed(x) for x in ({}, fit.layers)]
+        models = (
+            [subject.original, subject.working_model(fit.layers)]
+            if same
+            else [subject.deployed(x) for x in ({}, fit.layers)]
+        )
         if eval_data is not None:
             add_scores(figures, score(models, eval_data, subject.reader))
             report.compared_on = "the evaluation data"

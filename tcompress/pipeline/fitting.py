@@ -37,7 +37,9 @@ class Fit:
 def fit(planner: Planner, choices: Choices) -> Fit:
     subject, effort = planner.subject, EFFORTS[planner.settings.effort]
     with seeded(subject.seed, subject.device):
-        layers = {name: planner.study(name).build(choices[name], effort.sweeps) for name in progress(choices, "fitting")}
+        layers = {
+            name: planner.study(name).build(choices[name], effort.sweeps) for name in progress(choices, "fitting")
+        }
         result = Fit(choices, layers)
         if not (subject.batches and layers):
             return result

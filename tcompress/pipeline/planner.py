@@ -36,6 +36,9 @@ class Planner:
                 self.reasons[name] = "excluded" if name in excluded else "not included"
         self._given = self._given_ranks()
         searching = settings.budgets or settings.max_drop or not (settings.ranks or settings.plan)
+        for name, site in subject.sites.items():
+            if site.geometry.groups > site.geometry.inputs == 1 and name not in self._given:
+                self.reasons.setdefault(name, "it is depthwise, so no factorisation of it is cheaper to run")
         self.free = [name for name in subject.sites if searching and name not in self.reasons | self._given]
         if settings.macs or settings.latency:
             subject.one_sample()
@@ -60,7 +63,9 @@ class Planner:
         plan = Plan.load(settings.plan) if isinstance(settings.plan, Path) else settings.plan
         for name, layer in plan.layers.items() if plan else ():
             if name not in sites and name not in self.subject.unknown:
-                raise TCompressError(f"The plan names {name!r}, which is no layer of the model. {suggestion(name, sites)}")
+                raise TCompressError(
+                    f"The plan names {name!r}, which is no layer of the model. {suggestion(name, sites)}"
+                )
             if layer.format == DENSE:
                 self.reasons.setdefault(name, layer.reason or "the plan keeps it")
             elif layer.format not in FORMATS:
@@ -92,13 +97,16 @@ class Planner:
             total = least = getattr(self.subject, budget)
             for name in [*fixed, *self.free]:
                 study = self.study(name, False)
-                costs = [study.cost(study.structure(fixed[name]))] if name in fixed else [study.site.cost]
-                costs += [] if name in fixed else filter(study.saves, map(study.smallest, self._formats(name)))
+                if name in fixed:
+                    costs = [study.cost(study.structure(fixed[name]))]
+                else:
+                    smallest = [study.smallest(format) for format in self._formats(name)]
+                    costs = [study.site.cost, *(cost for cost in smallest if study.saves(cost))]
                 least -= getattr(study.site.cost, budget) - min(getattr(cost, budget) for cost in costs)
             if least * self.settings.budgets[budget] > total:
                 raise TCompressError(
-                    f"{self.settings.budgets[budget]:g}x fewer {_NOUNS[budget]} is out of reach: the best for this model, "
-                    f"method and choice of layers is {np.floor(100 * total / max(least, 1)) / 100:g}x."
+                    f"{self.settings.budgets[budget]:g}x fewer {_NOUNS[budget]} is out of reach: the best for "
+                    f"this model, method and choice of layers is {np.floor(100 * total / max(least, 1)) / 100:g}x."
                 )
 
     def _offered(self, name: str, step: int) -> list[Options]:
@@ -115,10 +123,14 @@ class Planner:
             errors, costs, slowness = [np.zeros(1)], [np.zeros((1, len(kinds)))], [np.zeros(1)]
             for options in offers[-1]:
                 relative = options.errors / (study.energy or 1)
-                errors.append(options.errors * self.weights.get(name, 1) / np.maximum(1 - relative, 1e-3) ** K("STEEP", 0))
+                errors.append(
+                    options.errors * self.weights.get(name, 1) / np.maximum(1 - relative, 1e-3) ** K("STEEP", 0)
+                )
                 costs.append(np.stack([self._change(kind, study, options, timing) for kind in kinds], 1))
                 traffic = options.cost.traffic - study.site.cost.traffic + np.zeros(len(relative))
-                slowness.append(traffic * (0 if timing or not self.subject.macs else K("TRAFFIC", 4) / self.subject.macs))
+                slowness.append(
+                    traffic * (0 if timing or not self.subject.macs else K("TRAFFIC", 4) / self.subject.macs)
+                )
             menus.append(Menu(*map(np.concatenate, (errors, costs, slowness))))
         return menus, offers
 
@@ -179,7 +191,9 @@ class Planner:
         return min(found, key=lambda pair: pair[0])[1] if found else None
 
     def reduction(self, choices: Choices, kind: str) -> float:
-        changes = (self._change(kind, self.study(name), self.study(name).option(each), None) for name, each in choices.items())
+        changes = (
+            self._change(kind, self.study(name), self.study(name).option(each), None) for name, each in choices.items()
+        )
         return 1 / max(1 + sum(float(change[0]) for change in changes), 1e-12)
 
     def meets(self, choices: Choices, budgets: Mapping[str, float]) -> bool:

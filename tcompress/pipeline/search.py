@@ -55,10 +55,14 @@ def smallest_within(chooser: Chooser, budgets: Mapping[str, float], max_drop: fl
         if trial and bound <= max_drop:
             low, best = max(factor, chooser.planner.reduction(trial.choices, "params")), (trial, bound)
         elif budgets and best is None:
-            raise TCompressError(f"Within the budgets the drop may reach {bound:.1f} points, above max_drop {max_drop:g}.")
+            raise TCompressError(
+                f"Within the budgets the drop may reach {bound:.1f} points, above max_drop {max_drop:g}."
+            )
         else:
             high = factor
         factor = low * max(2, low) if high == math.inf else math.sqrt(low * high)
     if best is None:
         return Fit({}, {}), f"No smaller model stayed within {max_drop:g} points on {len(before):,} held-out samples."
-    return best[0], f"On {len(before):,} held-out samples the drop is at most {best[1]:.2f} points, with 90% confidence."
+    return best[
+        0
+    ], f"On {len(before):,} held-out samples the drop is at most {best[1]:.2f} points, with 90% confidence."

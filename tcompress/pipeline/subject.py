@@ -15,7 +15,18 @@ from ..formats.study import Study
 from ..layers import Factorised
 from ..placement import Placement
 from ..runtime import device_of, dtype_of, pick_device, progress, seeded
-from ..surgery import Site, clone, count_macs, count_params, find_sites, install, lay_out, layout_of, split_attention, unwrapped
+from ..surgery import (
+    Site,
+    clone,
+    count_macs,
+    count_params,
+    find_sites,
+    install,
+    lay_out,
+    layout_of,
+    split_attention,
+    unwrapped,
+)
 
 _BATCH_SIZE, _BACKWARD_BATCHES = 8, 16
 

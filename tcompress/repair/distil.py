@@ -29,7 +29,9 @@ class _WithFeatures(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, list[Tensor]]:
         seen: list[Tensor] = []
         modules = [] if self.name is None else [self.model.get_submodule(self.name)]
-        with hooked([each.register_forward_pre_hook(lambda _, given: seen.append(given[0].clone())) for each in modules]):
+        with hooked(
+            [each.register_forward_pre_hook(lambda _, given: seen.append(given[0].clone())) for each in modules]
+        ):
             return self.model(*args, **kwargs), seen
 
 

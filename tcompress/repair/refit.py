@@ -47,7 +47,9 @@ class Examples:
         tail, dim = _Tail(site, original), site.geometry.channel_dim
         rows: dict[Any, list[list[Tensor]]] = {}
         for theirs, ours in stops:
-            lined_up = theirs.tensor.shape[:dim] == ours.tensor.shape[:dim] and (theirs.skip is None) == (ours.skip is None)
+            lined_up = theirs.tensor.shape[:dim] == ours.tensor.shape[:dim] and (theirs.skip is None) == (
+                ours.skip is None
+            )
             if lined_up and ours.tensor.numel():
                 tensors = [ours.tensor, tail(theirs.tensor, theirs.skip), *([] if ours.skip is None else [ours.skip])]
                 tensors = [each.flatten(0, dim - 1) if each.ndim > -dim else each[None] for each in tensors]
@@ -120,5 +122,13 @@ def refit(
             break
     share = min(losses, key=losses.__getitem__)
     if K("LOG", 0):
-        print(site.name, layer.format, layer.ranks, len(learn.inputs), size, {k: round(x / losses[0], 3) for k, x in losses.items()}, flush=True)
+        print(
+            site.name,
+            layer.format,
+            layer.ranks,
+            len(learn.inputs),
+            size,
+            {k: round(x / losses[0], 3) for k, x in losses.items()},
+            flush=True,
+        )
     descent.restore(torch.lerp(a, b, share) if share else a for a, b in zip(start, end, strict=True))

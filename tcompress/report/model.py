@@ -78,8 +78,21 @@ class Report(BaseModel):
         else:
             lines.append("Accuracy was not measured: give labelled eval_data (--eval-data FOLDER), or run evaluate.")
         if self.layers and not self.calibration_samples:
-            lines.append("No calibration data was used. A few hundred unlabelled samples (--data) keep far more accuracy.")
+            lines.append(
+                "No calibration data was used. A few hundred unlabelled samples (--data) keep far more accuracy."
+            )
         return lines
+
+    def continued_by(self, later: list["Report"]) -> list[LayerRow]:
+        """The layers from before this compression to after later ones of its result."""
+        rows = {row.name: row for row in self.layers}
+        for row in (row for report in later for row in report.layers if row.reason is None):
+            first = rows.get(row.name, row)
+            costs = {
+                key: getattr(row, key) and (getattr(first, key)[0], getattr(row, key)[1]) for key in ("params", "macs")
+            }
+            rows[row.name] = row.model_copy(update=costs)
+        return list(rows.values())
 
     def __str__(self) -> str:
         rows = [
@@ -89,7 +102,9 @@ class Report(BaseModel):
         ]  # fmt: skip
         headings = ["layer", "format", "ranks", "parameters", "MACs", "weight error, or why it stays"]
         tables = [text_table(headings, rows)] if rows else []
-        return "\n\n".join([*tables, text_table([self.model, *self.columns], summary(self.columns)), "\n".join(self.remarks)])
+        return "\n\n".join(
+            [*tables, text_table([self.model, *self.columns], summary(self.columns)), "\n".join(self.remarks)]
+        )
 
     __repr__ = __str__
 

@@ -53,11 +53,14 @@ def summary(columns: Mapping[str, Figures]) -> list[list[str]]:
         return value and word(value) + (f" ({original / value:.2f}x less)" if original and each is not first else "")
 
     def latency(each: Figures) -> str | None:
-        gain = "" if each is first or not each.latency else f" ({each.latency.speedup:.2f}x speed)"
-        return each.latency and f"{each.latency.median:.3g} ms{gain}".replace("e+03 ms", " s")
+        if each.latency is None:
+            return None
+        gain = "" if each is first else f" ({each.latency.speedup:.2f}x speed)"
+        return f"{each.latency.median:.{2 if each.latency.median < 10 else 1}f} ms{gain}"
 
     def top1(each: Figures) -> str | None:
-        return each.accuracy and "{:.2f}% ({:.1f} to {:.1f})".format(each.accuracy.top1, *each.accuracy.interval)
+        found = each.accuracy
+        return f"{found.top1:.2f}% ({found.interval[0]:.1f} to {found.interval[1]:.1f})" if found else None
 
     wordings: dict[str, Callable[[Figures], str | None]] = {
         "parameters": lambda each: cost(each, "params", amount),
@@ -65,7 +68,7 @@ def summary(columns: Mapping[str, Figures]) -> list[list[str]]:
         "file size": lambda each: cost(each, "bytes", lambda size: amount(size) + "B"),
         "latency": latency,
         "top-1 (95% interval)": top1,
-        "top-5": lambda each: each.accuracy and f"{each.accuracy.top5:.2f}%",
+        "top-5": lambda each: f"{each.accuracy.top5:.2f}%" if each.accuracy else None,
         "KL from original": lambda each: None if each.kl is None else f"{each.kl:.4f}",
         "top-1 agreement": lambda each: None if each.agreement is None else f"{each.agreement:.1f}%",
     }

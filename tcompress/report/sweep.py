@@ -22,7 +22,7 @@ _COLUMNS: dict[str, Callable[[Report], float | None]] = {
     "parameters": lambda report: report.final.params,
     "times fewer parameters": lambda report: report.original.params / report.final.params,
     "times fewer MACs": lambda report: report.final.macs and (report.original.macs or 0) / report.final.macs,
-    "speed-up": lambda report: report.decomposed.latency and report.decomposed.latency.speedup,
+    "speed-up": lambda report: report.final.latency.speedup if report.final.latency else None,
     "top-1 original": lambda report: _top1(report.original),
     "top-1 decomposed": lambda report: _top1(report.decomposed),
     "top-1 fine-tuned": lambda report: _top1(report.finetuned),
@@ -50,7 +50,9 @@ def _frontier(reports: list[Report]) -> str:
         "largest weight error": lambda report: max((row.error or 0 for row in report.layers), default=0),
     }
     label, measure = next(pair for pair in measures.items() if all(pair[1](each) is not None for each in reports))
-    lines: dict[str, dict[str, list[tuple[float, float]]]] = {cost: defaultdict(list) for cost in ("MACs", "parameters")}
+    lines: dict[str, dict[str, list[tuple[float, float]]]] = {
+        cost: defaultdict(list) for cost in ("MACs", "parameters")
+    }
     for report in reports:
         for cost, by_method in lines.items():
             if factor := _COLUMNS[f"times fewer {cost}"](report):

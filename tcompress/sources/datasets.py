@@ -19,6 +19,14 @@ _SPLIT_FOLDERS = {"train": ("train",), "val": ("val", "valid", "validation", "te
 class Source:
     data: Any
     no_labels: str | None = None  # why it has none that can be used
+    flat: bool = False  # a folder that was not meant to have any
+
+
+def check_data(text: str) -> None:
+    if not (Path(text).expanduser().is_dir() or _dataset_name(text) or is_factory(text)):
+        raise TCompressError(
+            f"There is no folder {text}. Data is an image folder, file.py:factory, or one of {', '.join(_NAMED)}."
+        )
 
 
 def open_data(text: str, split: Literal["train", "val"], preprocessing: Preprocessing, outputs: int) -> Source:
@@ -33,11 +41,7 @@ def open_data(text: str, split: Literal["train", "val"], preprocessing: Preproce
             return Source(getattr(torchvision.datasets, name)(root, split == "train", transform, download=True))
         except (OSError, RuntimeError) as error:
             raise TCompressError(f"Cannot download {name} to {root}: {first_line(error)}") from error
-    if is_factory(text):
-        return Source(call_factory(text, split=split))
-    raise TCompressError(
-        f"There is no folder {text}. Data is an image folder, file.py:factory, or one of {', '.join(_NAMED)}."
-    )
+    return Source(call_factory(text, split=split))
 
 
 def has_validation_split(text: str) -> bool:
@@ -61,4 +65,4 @@ def _from_folder(folder: Path, preprocessing: Preprocessing, outputs: int) -> So
     try:
         return Source(ImageFiles(files, folder_labels(folder, files, outputs, preprocessing.classes), transform))
     except TCompressError as error:
-        return Source(ImageFiles(files, None, transform), str(error))
+        return Source(ImageFiles(files, None, transform), str(error), all(file.parent == folder for file in files))

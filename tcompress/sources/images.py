@@ -23,14 +23,15 @@ def image_transform(preprocessing: Preprocessing) -> Callable[[Image.Image], Ten
     from torchvision import transforms
 
     if len(preprocessing.input_size) != 3 or preprocessing.input_size[0] not in (1, 3):
-        raise TCompressError(f"Images need an input size of 1 or 3 channels, height and width; got {preprocessing.input_size}.")
+        raise TCompressError(f"Images need an input size of (1 or 3, height, width); got {preprocessing.input_size}.")
     channels, *size = preprocessing.input_size
     if channels == 3 and not {len(preprocessing.mean), len(preprocessing.std)} <= {1, 3}:
         raise TCompressError("`mean` and `std` need one value, or one per channel.")
     resized = [int(side / preprocessing.crop + 1e-6) for side in size]
+    interpolation = transforms.InterpolationMode(preprocessing.interpolation)
     return transforms.Compose([
         _ToColour("RGB" if channels == 3 else "L"),
-        transforms.Resize(resized[0] if size[0] == size[1] else resized, transforms.InterpolationMode(preprocessing.interpolation)),
+        transforms.Resize(resized[0] if size[0] == size[1] else resized, interpolation),
         transforms.CenterCrop(size),
         transforms.ToTensor(),
         transforms.Normalize(preprocessing.mean[:channels], preprocessing.std[:channels], inplace=True),
@@ -85,7 +86,9 @@ def folder_labels(folder: Path, files: list[Path], outputs: int, classes: list[s
     """Each file's class, for a model with this many outputs."""
     parts = [file.relative_to(folder).parts for file in files]
     if loose := [each[0] for each in parts if len(each) == 1]:
-        raise TCompressError(f"Labels come from one subfolder per class, but {folder} holds {listing(loose, 2)} directly.")
+        raise TCompressError(
+            f"Labels come from one subfolder per class, but {folder} holds {listing(loose, 2)} directly."
+        )
     indices = _class_indices(sorted({each[0] for each in parts}), outputs, classes, folder)
     return [indices[each[0]] for each in parts]
 

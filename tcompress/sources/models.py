@@ -147,7 +147,9 @@ def _from_transformers(repository: str, pretrained: bool) -> tuple[nn.Module, Pr
     transformers = import_extra("transformers", "hf")
     with _downloading(repository):
         config = transformers.AutoConfig.from_pretrained(repository, trust_remote_code=False)
-        kind = getattr(transformers, (config.architectures or [""])[0], None) or transformers.MODEL_MAPPING[type(config)]
+        kind = (
+            getattr(transformers, (config.architectures or [""])[0], None) or transformers.MODEL_MAPPING[type(config)]
+        )
         model = kind.from_pretrained(repository) if pretrained else kind(config)
         if model.main_input_name != "pixel_values":
             return model, Preprocessing(input_size=(64,)) if model.main_input_name == "input_ids" else None

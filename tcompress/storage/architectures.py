@@ -79,7 +79,9 @@ def skeleton(architecture: Architecture, most_tensors: int = MOST_TENSORS) -> nn
     except TCompressError:
         raise
     except Exception as error:
-        raise TCompressError(f"Cannot build {architecture.library} {architecture.name!r}: {first_line(error)}") from error
+        raise TCompressError(
+            f"Cannot build {architecture.library} {architecture.name!r}: {first_line(error)}"
+        ) from error
 
 
 def _passive(value: Any) -> Any:
@@ -106,12 +108,12 @@ def candidates(model: nn.Module) -> Iterator[Architecture]:
     elif kind.__module__.startswith("torchvision.models."):
         import torchvision
 
-        switches = {key: vars(model)[key] for key in ("aux_logits", "transform_input") if key in vars(model)}
+        switches: dict[str, Any] = {key: vars(model)[key] for key in ("aux_logits", "transform_input") if key in vars(model)}
         switches |= {"aux_loss": True} if getattr(model, "aux_classifier", None) else {}
-        names = torchvision.models.list_models()
-        for name in (n for n in names if torchvision.models.get_model_builder(n).__module__ == kind.__module__):
-            for options in (switches,) if "detection" in kind.__module__ else (switches | classes,):
-                yield Architecture(library="torchvision", name=name, options=options)
+        for name in torchvision.models.list_models():
+            if torchvision.models.get_model_builder(name).__module__ == kind.__module__:
+                sized = {} if "detection" in kind.__module__ else classes
+                yield Architecture(library="torchvision", name=name, options=switches | sized)
 
 
 def _outermost(module: nn.Module) -> Iterator[nn.Module]:

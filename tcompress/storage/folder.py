@@ -27,7 +27,7 @@ def _owned(folder: Path) -> set[str]:
 
 
 def check_destination(folder: Path, names: list[str]) -> None:
-    """Refuse a place that cannot be written, or where these files would replace some that are not an earlier result's."""
+    """Refuse a place that cannot be written, or where these files would replace any of the user's."""
     existing = next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise TCompressError(f"Cannot save in {folder}: {existing} is not a folder that you can write to.")

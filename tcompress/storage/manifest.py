@@ -64,7 +64,7 @@ class Manifest(Schema):
         version = document.get("format_version") if isinstance(document, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise TCompressError(
-                f"{folder} has format version {version}; this tcompress reads up to {FORMAT_VERSION}. Upgrade tcompress."
+                f"{folder} has format version {version}; this release reads up to {FORMAT_VERSION}. Upgrade tcompress."
             )
         return cls.checked(document, path)
 

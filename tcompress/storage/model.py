@@ -17,10 +17,11 @@ from .folder import current, result_folder
 from .manifest import MANIFEST, WEIGHTS, Architecture, Manifest, SavedLayer, notes_of
 
 
-def save(model: nn.Module, folder: str | Path, add_files: Callable[[Path], None] | None = None) -> None:
-    """Write the model to `folder`. An earlier result there is replaced whole or not at all; other files stay."""
-    model = unwrapped(model)
-    tensors, aliases, first_names = {}, {}, {}  # type: ignore[var-annotated]
+def contents(model: nn.Module) -> tuple[Manifest, dict[str, Tensor]]:
+    """All that it takes to make this model out of its dense architecture."""
+    tensors: dict[str, Tensor] = {}
+    aliases: dict[str, str] = {}
+    first_names: dict[int, str] = {}
     for name, tensor in _tensors(model).items():
         if (first := first_names.setdefault(id(tensor), name)) != name:
             aliases[name] = first
@@ -29,7 +30,9 @@ def save(model: nn.Module, folder: str | Path, add_files: Callable[[Path], None]
             view = tensor.untyped_storage().nbytes() != tensor.nbytes
             tensors[name] = tensor.detach().to("cpu", copy=view).contiguous()
     manifest = Manifest(
-        architecture=Architecture(library="layer" if isinstance(model, Factorised) else "custom", name=type(model).__name__),
+        architecture=Architecture(
+            library="layer" if isinstance(model, Factorised) else "custom", name=type(model).__name__
+        ),
         preprocessing=notes_of(model).preprocessing,
         layers={name: SavedLayer.of(each) for name, each in model.named_modules() if isinstance(each, Factorised)},
         attention=[name for name, each in model.named_modules() if isinstance(each, Attention)],
@@ -38,7 +41,26 @@ def save(model: nn.Module, folder: str | Path, add_files: Callable[[Path], None]
         channels_last=layout_of(model) == torch.channels_last,
         checksum="",
     )
-    manifest.architecture = next((each for each in candidates(model) if _rebuilds(each, manifest, model)), manifest.architecture)
+    return manifest, tensors
+
+
+def assembled(model: nn.Module | None, manifest: Manifest, tensors: dict[str, Tensor], origin: object) -> nn.Module:
+    """The inverse of `contents`; it changes `model`."""
+    try:
+        model = _restructured(model, manifest)
+    except (AttributeError, LookupError, ValueError, RuntimeError, TypeError, ArithmeticError) as error:
+        raise TCompressError(f"The layers in {origin} do not fit the model: {first_line(error)}") from error
+    _fill(model, tensors, manifest, origin)
+    notes_of(model, create=True).keep(architecture=manifest.architecture, preprocessing=manifest.preprocessing)
+    return model.eval()
+
+
+def save(model: nn.Module, folder: str | Path, add_files: Callable[[Path], None] | None = None) -> None:
+    """Write the model to `folder`. An earlier result there is replaced whole or not at all; other files stay."""
+    model = unwrapped(model)
+    manifest, tensors = contents(model)
+    known = (each for each in candidates(model) if _rebuilds(each, manifest, model))
+    manifest.architecture = next(known, manifest.architecture)
     with result_folder(Path(folder).expanduser()) as staged:
         try:
             save_file(tensors, staged / WEIGHTS)
@@ -53,7 +75,7 @@ def save(model: nn.Module, folder: str | Path, add_files: Callable[[Path], None]
 
 
 def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
-    """The saved model, on the CPU and in eval mode. `model` is a dense instance of your own class; it is not changed."""
+    """The saved model, on the CPU and in eval mode. `model`, a dense instance of your class, is not changed."""
     folder = Path(folder).expanduser()
     manifest, path = Manifest.read(current(folder, MANIFEST).parent), current(folder, WEIGHTS)
     try:
@@ -72,13 +94,7 @@ def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
         )
     elif architecture.library != "layer":
         model = skeleton(architecture, 4 * len(tensors) + 100)
-    try:
-        model = _restructured(model, manifest)
-    except (AttributeError, LookupError, ValueError, RuntimeError, TypeError, ArithmeticError) as error:
-        raise TCompressError(f"The layers in {folder / MANIFEST} do not fit the model: {first_line(error)}") from error
-    _fill(model, tensors, manifest, folder)
-    notes_of(model, create=True).keep(architecture=architecture, preprocessing=manifest.preprocessing)
-    return model.eval()
+    return assembled(model, manifest, tensors, folder)
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -110,12 +126,16 @@ def _rebuilds(architecture: Architecture, manifest: Manifest, model: nn.Module) 
         return False
 
 
-def _fill(model: nn.Module, tensors: dict[str, Tensor], manifest: Manifest, folder: Path) -> None:
+def _fill(model: nn.Module, tensors: dict[str, Tensor], manifest: Manifest, origin: object) -> None:
     sources = {name: name for name in tensors} | manifest.aliases
     for name in sources:
         # Multiplied out again, a compressed layer may have a bias that its architecture lacks.
         owner, _, key = name.rpartition(".")
-        if key == "bias" and f"{owner}.weight".lstrip(".") in sources and (layer := _submodule(model, owner)) is not None:
+        if (
+            key == "bias"
+            and f"{owner}.weight".lstrip(".") in sources
+            and (layer := _submodule(model, owner)) is not None
+        ):
             geometry = geometry_of(layer)
             if geometry and getattr(layer, "bias", 0) is None:
                 layer.bias = nn.Parameter(torch.empty(geometry.groups * geometry.outputs))
@@ -123,15 +143,19 @@ def _fill(model: nn.Module, tensors: dict[str, Tensor], manifest: Manifest, fold
     problems = {
         "missing": slots.keys() - {name for name, source in sources.items() if source in tensors},
         "unexpected": sources.keys() - slots.keys(),
-        "of another shape": {n for n, s in sources.items() if n in slots and s in tensors and slots[n].shape != tensors[s].shape},
+        "of another shape": {
+            n for n, s in sources.items() if n in slots and s in tensors and slots[n].shape != tensors[s].shape
+        },
     }
     if any(problems.values()):
         found = "; ".join(f"{kind}: {listing(sorted(names), 4)}" for kind, names in problems.items() if names)
-        raise TCompressError(f"The tensors in {folder} do not fit the model ({found}).")
+        raise TCompressError(f"The tensors in {origin} do not fit the model ({found}).")
     for name, source in sources.items():
         if source not in made:
             # A copy, so that the model does not depend on the file once it is loaded.
-            layout = torch.channels_last if manifest.channels_last and tensors[source].ndim == 4 else torch.contiguous_format
+            layout = (
+                torch.channels_last if manifest.channels_last and tensors[source].ndim == 4 else torch.contiguous_format
+            )
             tensor = tensors[source].clone(memory_format=layout)
             trained = source not in frozen and tensor.is_floating_point()
             made[source] = nn.Parameter(tensor, trained) if isinstance(slots[name], nn.Parameter) else tensor

@@ -17,7 +17,10 @@ def fold_norms(model: nn.Module, example: Batch) -> nn.Module:
     sites, _ = find_sites(model, example)
     folded: dict[str, nn.Module] = {}
     for site in sites:
-        layer, affine = site.layer.parts[-1] if isinstance(site.layer, ChainLayer) else site.layer, site.tail.affine(model)
+        layer, affine = (
+            site.layer.parts[-1] if isinstance(site.layer, ChainLayer) else site.layer,
+            site.tail.affine(model),
+        )
         if site.reason or not (affine and site.tail.norm and site.tail.owns_norm) or isinstance(layer, Factorised):
             continue
         if type(model.get_submodule(site.tail.norm)) in _NORMS and site.geometry.kind != "embedding":

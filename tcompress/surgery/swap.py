@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..errors import TCompressError, first_line
 from ..layers import Attention, Factorised
 
+Module = TypeVar("Module", bound=nn.Module)
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -29,10 +30,12 @@ def layout_of(model: nn.Module) -> torch.memory_format:
 def lay_out(model: nn.Module, layout: torch.memory_format) -> None:
     """Unlike `Module.to`, this also resets the strides of 1×1 kernels, from which PyTorch guesses the layout."""
     for each in model.parameters():
-        each.data = torch.empty_like(each, memory_format=layout if each.ndim == 4 else torch.contiguous_format).copy_(each.data)
+        each.data = torch.empty_like(each, memory_format=layout if each.ndim == 4 else torch.contiguous_format).copy_(
+            each.data
+        )
 
 
-def clone(model: nn.Module, share_tensors: bool = False) -> nn.Module:
+def clone(model: Module, share_tensors: bool = False) -> Module:
     memo: dict[int, Any] = {}
     for module in model.modules():
         # deepcopy refuses computed tensors, such as the one that weight_norm leaves.
@@ -82,7 +85,7 @@ def to_dense(model: nn.Module) -> nn.Module:
     """
     model = clone(unwrapped(model))
     for kind in (Factorised, Attention):
-        found = {each: each.to_dense().train(each.training) for each in model.modules() if isinstance(each, kind)}
+        found: dict[nn.Module, nn.Module] = {each: each.to_dense().train(each.training) for each in model.modules() if isinstance(each, kind)}
         for old, new in found.items():
             new.requires_grad_(any(parameter.requires_grad for parameter in old.parameters()))
         model = _exchange(model, found)

@@ -22,7 +22,9 @@ class Checkpoint:
         except Exception as error:
             raise TCompressError(f"Cannot resume from {self.path}: {first_line(error)}") from error
         if not isinstance(state, dict) or state.get("run") != self.run:
-            raise TCompressError(f"{self.path} is from another model, data or settings. Remove it, or name another file.")
+            raise TCompressError(
+                f"{self.path} is from another model, data or settings. Remove it, or name another file."
+            )
         return state
 
     def write(self, state: dict[str, Any]) -> None:

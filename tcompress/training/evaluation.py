@@ -39,7 +39,8 @@ class Accuracy:
 
     def __str__(self) -> str:
         low, high = self.interval
-        return f"top-1 {self.top1:.2f}% (95% interval {low:.1f} to {high:.1f}), top-5 {self.top5:.2f}%, {self.samples:,} samples"
+        top1 = f"top-1 {self.top1:.2f}% (95% interval {low:.1f} to {high:.1f})"
+        return f"{top1}, top-5 {self.top5:.2f}%, {self.samples:,} samples"
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def labelled(scores: Tensor, labels: Any, model: nn.Module) -> tuple[Tensor, Ten
         labels = labels.argmax(-1)
     if labels.numel() != scores[..., 0].numel() or (labels.is_floating_point() and labels.frac().any()):
         raise TCompressError(
-            f"Labels of shape {tuple(labels.shape)} ({labels.dtype}) are not classes for scores of shape {tuple(scores.shape)}."
+            f"Labels of shape {tuple(labels.shape)} are not class indices for scores of shape {tuple(scores.shape)}."
         )
     if scores.ndim == 3 and type(model).__name__.endswith(("CausalLM", "LMHeadModel")):
         scores, labels = scores[:, :-1], labels[:, 1:]  # Hugging Face's labels are the inputs, not yet shifted

@@ -134,6 +134,8 @@ class StreamFeed:
 
 
 def feed_of(data: Any, reader: Reader, size: int, seed: int, process: tuple[int, int]) -> IndexedFeed | StreamFeed:
-    if isinstance(data, torch.Tensor) or (isinstance(data, loading.Dataset) and not isinstance(data, loading.IterableDataset)):
+    if isinstance(data, torch.Tensor) or (
+        isinstance(data, loading.Dataset) and not isinstance(data, loading.IterableDataset)
+    ):
         data = loading.DataLoader(data, size)  # type: ignore[arg-type]
     return IndexedFeed(data, reader, seed, process) if is_indexed(data) else StreamFeed(data, reader, size, process)

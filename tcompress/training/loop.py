@@ -96,7 +96,9 @@ class _Run:
         if teacher is not None:
             teacher = self.place.lay_out(teacher.to(self.place.device, self.place.dtype))
         self.objective = Objective(model, teacher, loss, settings.distill, self.place(first))
-        self.augments = settings.augment and is_images(first) and not (self.objective.dense_labels or self.objective.regresses)
+        self.augments = (
+            settings.augment and is_images(first) and not (self.objective.dense_labels or self.objective.regresses)
+        )
         self.tracks_statistics = len(first) >= _SMALLEST_BATCH_FOR_STATISTICS
         self.batches = self.feed.steps()
         self.steps = settings.epochs * math.ceil(self.batches / settings.accumulate)
@@ -148,7 +150,9 @@ class _Run:
         shares = self.feed.training(epoch, self.done)
         for share in progress(shares, f"epoch {epoch}/{self.settings.epochs}", total=self.batches, initial=self.done):
             # Every step's random draws depend only on where in the run it is.
-            reseed(self.seed + 7919 * ((epoch * self.batches + self.done) * self.processes + self.rank), self.place.device)
+            reseed(
+                self.seed + 7919 * ((epoch * self.batches + self.done) * self.processes + self.rank), self.place.device
+            )
             group = min(every, self.batches - self.done // every * every)
             self.done += 1
             stepping = self.done % every == 0 or self.done == self.batches

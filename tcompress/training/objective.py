@@ -29,7 +29,9 @@ class Objective:
         supervised = first.labels is not None or loss is not None
         self.share = share if share is not None else 0.0 if teacher is None else _DISTILL_SHARE if supervised else 1.0
         if (self.share > 0 and teacher is None) or (self.share < 1 and not supervised):
-            raise TCompressError("Fine-tuning needs labels, a teacher, or both: distill=0 uses labels, distill=1 a teacher.")
+            raise TCompressError(
+                "Fine-tuning needs labels, a teacher, or both: distill=0 uses labels, distill=1 a teacher."
+            )
         with torch.no_grad():
             output = first.try_on(model)
             self.distance = Distance(first.try_on(teacher)) if teacher is not None and self.share else None
@@ -39,7 +41,9 @@ class Objective:
         self.classifies = labels is not None and not self.regresses and loss is None
         self.dense_labels = isinstance(labels, Tensor) and labels.ndim > 2
         if self.regresses and loss is None and labels.numel() != tensors_of(output)[0].numel():
-            raise TCompressError(f"Labels of shape {tuple(labels.shape)} fit neither classes nor the output; give `loss`.")
+            raise TCompressError(
+                f"Labels of shape {tuple(labels.shape)} fit neither classes nor the output; give `loss`."
+            )
 
     def __call__(self, output: Any, batch: Batch) -> Tensor:
         total = (1 - self.share) * self.on_labels(output, batch) if self.share < 1 else torch.zeros(())
@@ -81,7 +85,12 @@ def optimiser_for(model: nn.Module, settings: Training, steps: int) -> torch.opt
         raise TCompressError("Every parameter is frozen; call model.requires_grad_(True) first.")
     return torch.optim.AdamW(
         [
-            {"params": members, "lr": rate * size, "peak": rate * size, "weight_decay": decays * settings.weight_decay / size}
+            {
+                "params": members,
+                "lr": rate * size,
+                "peak": rate * size,
+                "weight_decay": decays * settings.weight_decay / size,
+            }
             for (size, decays), members in groups.items()
         ],
         fused=True,

@@ -1,0 +1,79 @@
+"""Every flag once: its help, and the setting that it stands for."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from ..config import Compression, Experiment, Method, Preprocessing, Training
+from ..errors import TCompressError
+from ..schema import Schema, choices
+from ..sweeps import expand, merged
+
+Text = str | None
+Texts = list[str] | None
+Count = int | None
+
+Model = Annotated[
+    str,
+    Option(help="A torchvision name, timm:NAME, hf:REPO, file.py:factory, package.module:factory or a saved folder."),
+]
+Weights = Annotated[Text, Option(help="A checkpoint, a saved folder, or `random`.  [default: the published weights]")]
+NumClasses = Annotated[Count, Option(help="Outputs of the model, where they differ from the published ones.")]
+InputSize = Annotated[Text, Option(help="The shape of one sample, such as 3,224,224.")]
+Data = Annotated[Text, Option(help="An image folder, cifar10, cifar100, mnist, fashion-mnist, or file.py:factory.")]
+EvalData = Annotated[Text, Option(help="Labelled data that is only scored.  [default: the val part of --data]")]
+Output = Annotated[Path | None, Option(help="The result folder.  [default: a new one in results/]")]
+Seed = Annotated[Count, Option(help="Reaches every random draw.  [default: 0]")]
+Device = Annotated[Text, Option(help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")]
+Set = Annotated[Texts, Option("--set", metavar="KEY=VALUE", help="Any YAML setting, such as finetune.lr=0.01.")]
+
+MethodName = Annotated[Text, Option(help=f"{choices(Method)}.  [default: auto]")]
+Params = Annotated[Text, Option(metavar="4x", help="This many times fewer parameters.")]
+Macs = Annotated[Text, Option(metavar="3x", help="This many times fewer multiply-accumulates.")]
+Latency = Annotated[Text, Option(metavar="2x", help="This many times faster, as measured here.")]
+RuntimeName = Annotated[Text, Option(help="Where latency counts: torch or onnxruntime.  [default: torch]")]
+LatencyBatch = Annotated[Count, Option(help="The batch size at which latency counts.  [default: 1]")]
+Threads = Annotated[Count, Option(help="The threads with which latency counts.  [default: the runtime's own]")]
+MaxDrop = Annotated[float | None, Option(help="The smallest model that loses at most these top-1 points.")]
+Rank = Annotated[Texts, Option(metavar="NAME=64", help="Ranks by hand (NAME=32,48 for Tucker), or vbmf. Repeatable.")]
+Include = Annotated[Texts, Option(metavar="GLOB", help="Replace only these layers. Repeatable.")]
+Exclude = Annotated[Texts, Option(metavar="GLOB", help="Leave these layers alone. Repeatable.")]
+PlanFile = Annotated[Path | None, Option(help="Apply a plan from `tcompress plan`.")]
+Effort = Annotated[Text, Option(help="default, or high for longer fits and distillation.")]
+
+Teacher = Annotated[Text, Option(help="The model to distil from.  [default: the original of a saved folder]")]
+Epochs = Annotated[Count, Option(help="[default: 5]")]
+Rate = Annotated[float | None, Option(help="The peak step, relative to each tensor's size.  [default: by run length]")]
+BatchSize = Annotated[Count, Option(help="Over all processes together.  [default: 64]")]
+Distill = Annotated[float | None, Option(help="The teacher's share of the loss: 0 is labels only, 1 needs none.")]
+
+_SECTIONS: dict[str, type[Schema]] = {"": Experiment, "compress.": Compression, "finetune.": Training, "preprocessing.": Preprocessing}
+
+
+def experiments(flags: Mapping[str, Any], document: dict[str, Any], origin: object = None) -> dict[str, Experiment]:
+    """`flags` are a command's arguments; each sets the setting of its name."""
+    given = {**flags, "ranks": _ranks(flags.get("rank"))}
+    keyed = {
+        prefix + name: str(value) if isinstance(value, Path) else value
+        for prefix, schema in _SECTIONS.items()
+        for name, value in given.items()
+        if name in schema.model_fields and value != []
+    }
+    return expand(merged(document, keyed, flags.get("assignments")), origin)
+
+
+def experiment(flags: Mapping[str, Any], document: dict[str, Any]) -> Experiment:
+    runs = experiments(flags, document)
+    if "" not in runs:
+        raise TCompressError("This command takes single values; lists make a sweep in `compress` and `run`.")
+    return runs[""]
+
+
+def _ranks(texts: list[str] | None) -> Any:
+    if not texts or [text.lower() for text in texts] == ["vbmf"]:
+        return "vbmf" if texts else None
+    if wrong := [text for text in texts if "=" not in text]:
+        raise TCompressError(f"--rank takes NAME=64, NAME=32,48 or vbmf; got {wrong[0]!r}.")
+    return {name: ranks.strip("()[] ").split(",") for name, _, ranks in (text.rpartition("=") for text in texts)}

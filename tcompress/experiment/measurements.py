@@ -1,0 +1,61 @@
+"""Accuracy, latency, memory and size of a model as it is."""
+
+import itertools
+
+import torch
+from torch import nn
+
+from ..batches import Batch
+from ..config import Compression, Experiment
+from ..latency import Bench
+from ..pipeline.describe import figures_of
+from ..placement import Placement
+from ..report.rows import amount
+from ..report.tables import text_table
+from ..training import evaluate
+from ..training.processes import join, rank_and_count
+from .workspace import Workspace
+
+
+def evaluation(settings: Experiment) -> str | None:
+    """Only the first process has something to show."""
+    space = Workspace(settings)
+    join(space.device)
+    accuracy = evaluate(space.model, space.eval_data)
+    return None if rank_and_count()[0] else str(accuracy)
+
+
+def benchmark(settings: Experiment, seconds: float) -> str:
+    space, where = Workspace(settings), settings.compress or Compression()
+    models = ({"original": space.teacher} if space.teacher else {}) | {settings.model: space.model}
+    batch = where.latency_batch or 1
+    bench = Bench(where.runtime, space.device, batch, where.threads)
+    timings, rows = bench.compare(list(models.values()), space.example, seconds), []
+    for (name, model), timing in zip(models.items(), timings, strict=True):
+        figures = figures_of(model, space.example)
+        memory = (figures.bytes or 0) + peak_activations(model, Placement.of(model)(space.example.resized(batch)))
+        rows.append([
+            name, f"{timing.median:.2f} ({timing.low:.2f} to {timing.high:.2f})", f"{timing.speedup:.2f}x",
+            f"{1000 * batch / timing.median:.1f}", amount(memory) + "B", amount(figures.bytes or 0) + "B",
+            amount(figures.macs or 0),
+        ])  # fmt: skip
+    headings = ["model", "latency in ms (quartiles)", "speed-up", "samples/s", "peak memory", "file size", "MACs"]
+    note = "" if space.teacher else " To compare with an original, give --original MODEL."
+    return f"{text_table(headings, rows)}\n\n{bench}. Peak memory is of PyTorch's tensors, weights included.{note}"
+
+
+@torch.no_grad()
+def peak_activations(model: nn.Module, batch: Batch) -> int:
+    """The most bytes that one forward pass holds at once."""
+    device = Placement.of(model).device
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        batch.run(model)
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        batch.run(model)
+    events = sorted(
+        (each for each in profile.kineto_results.events() if each.name() == "[memory]"), key=lambda e: e.start_ns()
+    )
+    return max(itertools.accumulate(each.nbytes() for each in events), default=0)

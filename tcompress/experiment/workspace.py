@@ -1,0 +1,124 @@
+"""The model and data that an experiment names, opened once."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from ..batches import Batch, Reader
+from ..config import Experiment, Preprocessing, Training
+from ..errors import TCompressError
+from ..files import read_document
+from ..outputs import tensors_of
+from ..pipeline import Compressor
+from ..placement import Placement
+from ..runtime import pick_device, seeded
+from ..sources import Source, open_data, open_model
+from ..sources.datasets import check_data, has_validation_split
+from ..sources.factories import is_factory
+from ..storage import notes_of
+
+CONFIG = "config.yaml"
+
+
+class Workspace:
+    def __init__(self, settings: Experiment) -> None:
+        self.settings = settings
+        self.device = pick_device(settings.device, nn.Identity())
+        for text in filter(None, (settings.data, settings.eval_data)):
+            check_data(text)
+        self.model = self.open(settings)
+        self.preprocessing = notes_of(self.model).preprocessing or Preprocessing()
+        self.reader = Reader(self.model)
+
+    def open(self, settings: Experiment) -> nn.Module:
+        with seeded(settings.seed, self.device):
+            return open_model(settings).to(self.device)
+
+    @cached_property
+    def example(self) -> Batch:
+        """One sample: from a factory's data, which may have any form, or else of the input size."""
+        for text, split in ((self.settings.data, "train"), (self.settings.eval_data, "val")):
+            if text and not Path(text).exists() and is_factory(text):
+                with seeded(self.settings.seed, self.device):
+                    return self.reader.sample(self._source(text, split, 0).data, 1, 1)[0]  # type: ignore[arg-type]
+        shape, generator = (1, *self.preprocessing.input_size), torch.Generator().manual_seed(0)
+        tokens = len(shape) == 2 and any(hasattr(each, "num_embeddings") for each in self.model.modules())
+        sample = torch.ones(shape, dtype=torch.long) if tokens else torch.randn(shape, generator=generator)
+        try:
+            self._output(Batch((sample,), {}))
+        except TCompressError as error:
+            raise TCompressError(f"{error}. Give the shape of one sample with --input-size.") from error
+        return Batch((sample,), {})
+
+    @torch.no_grad()
+    def _output(self, batch: Batch) -> Any:
+        return Placement.of(self.model)(batch).try_on(self.model)
+
+    @cached_property
+    def outputs(self) -> int:
+        """How many classes the model has."""
+        tensors = tensors_of(self._output(self.example))
+        return max(2, tensors[0].shape[-1]) if tensors and tensors[0].ndim else 0
+
+    def _source(self, text: str, split: Literal["train", "val"], outputs: int) -> Source:
+        with seeded(self.settings.seed, self.device):
+            return open_data(text, split, self.preprocessing, outputs)
+
+    @cached_property
+    def train(self) -> Source:
+        return self._source(self.settings.data, "train", self.outputs) if self.settings.data else Source(None)
+
+    @cached_property
+    def eval_data(self) -> Any:
+        data = self.settings.data
+        text = self.settings.eval_data or (data if data and has_validation_split(data) else None)
+        if text is None:
+            return None
+        source = self._source(text, "val", self.outputs)
+        if source.no_labels and self.settings.eval_data:
+            raise TCompressError(source.no_labels)
+        return self.loader(source.data, 16)
+
+    def loader(self, data: Any, batch_size: int) -> Any:
+        # On a CPU the model needs every core itself.
+        usual = min(8, os.cpu_count() or 1) if self.device.type == "cuda" else 0
+        workers = usual if self.settings.workers is None else self.settings.workers
+        if not isinstance(data, Dataset):
+            return data
+        return DataLoader(data, batch_size, num_workers=workers, pin_memory=self.device.type == "cuda")
+
+    def training_data(self, training: Training, has_teacher: bool) -> Any:
+        source = self.train
+        if source.no_labels and not (
+            has_teacher and (source.flat or training.distill == 1) and training.distill in (None, 1)
+        ):
+            raise TCompressError(source.no_labels + (" With `distill: 1` no labels are used." if has_teacher else ""))
+        return self.loader(source.data, training.batch_size)
+
+    def compressor(self, model: nn.Module) -> Compressor:
+        return Compressor(model, self.train.data, self.eval_data, self.example, self.settings.seed, self.device)
+
+    @cached_property
+    def teacher(self) -> nn.Module | None:
+        """The named one; for a saved folder, the library model that it was compressed from."""
+        settings = self.settings
+        if settings.teacher:
+            return self.open(Experiment(model=settings.teacher))
+        config = Path(settings.model).expanduser() / CONFIG
+        if not config.is_file():
+            return None
+        earlier = Experiment.checked(read_document(config), config)
+        compressed = any(stage.compress for stage in earlier.all_stages)
+        if not compressed or earlier.adapt or ":" in earlier.model.removeprefix("timm:").removeprefix("hf:"):
+            return None  # a folder never makes tcompress import code
+        try:
+            return self.open(earlier)
+        except TCompressError as error:
+            raise TCompressError(
+                f"The original of {settings.model} is not at hand; name it with --teacher. {error}"
+            ) from error

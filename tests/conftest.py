@@ -1,0 +1,33 @@
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tcompress.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.register_profile("quiet", settings.get_profile("seeded"), suppress_health_check=list(HealthCheck))
+settings.load_profile("quiet")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs a command in this process, checks how it ends, and returns what it printed."""
+
+    def run(*words, fails=False):
+        monkeypatch.setattr(sys, "argv", ["tcompress", *map(str, words)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        out, err = capsys.readouterr()
+        assert bool(ending.value.code) == fails, out + err
+        return err if fails else out
+
+    return run

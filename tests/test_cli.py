@@ -1,0 +1,140 @@
+"""Every command, from its flags to its files."""
+
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from nets import DATA, FACTORY, dataset, image_folder, params, same_weights, small, trained
+
+from tcompress import compress, evaluate, load
+from tcompress.experiment import runs
+from tcompress.report.tables import csv_table
+
+RESNET = ("--model", "resnet20", "--weights", "random")
+OWN = ("--model", FACTORY, "--input-size", "3x12x12")
+
+
+def report(folder):
+    return json.loads(Path(folder, "report.json").read_text())
+
+
+def test_help_does_not_import_torch():
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "tcompress", "--help"], capture_output=True, text=True)
+    assert "compress" in done.stdout
+    assert " torch" not in done.stderr
+
+
+def test_compress_writes_a_result_that_its_config_repeats(cli):
+    out = cli("compress", *OWN, "--method", "Tucker", "--params", "3x", "--data", DATA, "--eval-data", DATA, "--output", "é a")
+    assert "5.conv" in out
+    names = {"model.safetensors", "tcompress.json", "config.yaml", "report.json", "report.html", "plan.json"}
+    assert {path.name for path in Path("é a").iterdir()} == names
+    model = load("é a", model=small())
+    assert report("é a")["decomposed"]["params"] == params(model)
+    top1 = evaluate(model, dataset("val")).top1
+    assert report("é a")["decomposed"]["accuracy"]["top1"] == top1
+    assert f"top-1 {top1:.2f}%" in cli("evaluate", *OWN, "--weights", "é a", "--data", DATA)
+    cli("run", "é a/config.yaml", "--output", "again")
+    assert same_weights(load("again", model=small()), model)
+
+
+def test_the_default_output_never_replaces_a_result(cli):
+    for _ in range(2):
+        cli("compress", *OWN, "--rank", "2=4,4", "--method", "tucker")
+    assert len(list(Path("results").iterdir())) == 2
+
+
+def test_plan_then_apply(cli):
+    assert "planned" in cli("plan", *OWN, "--macs", "2", "--exclude", "0", "--output", "plan.json")
+    cli("compress", *OWN, "--plan", "plan.json", "--output", "out")
+    assert json.loads(Path("out/plan.json").read_text()) == json.loads(Path("plan.json").read_text())
+
+
+def test_a_saved_folder_goes_through_every_command(cli):
+    for split in ("train", "val"):
+        image_folder(f"images/{split}", map(str, range(10)), 1)
+    cli("compress", *RESNET, "--method", "svd", "--rank", "layer3.*=8", "--output", "small")
+    cli("finetune", "--model", "small", "--data", "images", "--epochs", "1", "--output", "tuned")
+    figures = [report("tuned")[name] for name in ("original", "decomposed", "finetuned")]
+    assert [each["accuracy"]["samples"] for each in figures] == [10, 10, 10]
+    assert figures[0]["params"] > figures[1]["params"] == figures[2]["params"]
+    assert "<img" in Path("tuned/report.html").read_text()
+    table = cli("benchmark", "--model", "small", "--seconds", "0")
+    assert [line.split()[0] for line in table.splitlines()[2:4]] == ["original", "small"]
+    cli("export", "--model", "tuned", "--output", "net.pt2")
+    assert Path("net.pt2").stat().st_size > 4 * figures[2]["params"]
+
+
+def experiment(**settings):
+    Path("run.yaml").write_text(yaml.safe_dump({"model": FACTORY, "data": DATA, "output": "out", **settings}))
+    return "run.yaml"
+
+
+def test_stages_compound(cli):
+    stage = {"compress": {"params": 2, "method": "svd"}, "finetune": {"epochs": 1}}
+    cli("run", experiment(stages=[stage, stage], export="pt2"))
+    found = report("out")
+    assert found["original"]["params"] == params(trained()) >= 4 * found["finetuned"]["params"]
+    assert sum(row["params"][0] - row["params"][1] for row in found["layers"]) == params(trained()) - found["finetuned"]["params"]  # fmt: skip
+    assert len(found["history"]) == 4
+    assert Path("out/model.pt2").exists()
+
+
+def test_a_sweep_calibrates_once_and_skips_finished_runs(cli, monkeypatch):
+    from tcompress.pipeline import subject
+
+    calibrations, saves, measure, save = [], [], subject.measure_metrics, runs.save
+    monkeypatch.setattr(subject, "measure_metrics", lambda *given: calibrations.append(1) or measure(*given))
+    monkeypatch.setattr(runs, "save", lambda *given: saves.append(1) or save(*given))
+    cli("run", experiment(compress={"method": ["svd", "tucker"], "macs": [2]}, eval_data=DATA))
+    assert (len(calibrations), len(saves)) == (1, 2)
+    cli("run", "run.yaml", "--set", "compress.macs=[2, 3x]")
+    assert len(saves) == 4
+    rows = list(csv.DictReader(Path("out/sweep.csv").read_text().splitlines()))
+    assert [row["run"] for row in rows] == ["svd-macs2", "svd-macs3", "tucker-macs2", "tucker-macs3"]
+    assert float(rows[3]["times fewer MACs"]) >= 3
+    assert all(Path("out", name).stat().st_size for name in ("sweep.md", "sweep.svg", "report.html"))
+
+
+def test_torchrun_compresses_and_writes_once():
+    file = experiment(compress={"params": 3, "method": "svd"}, finetune={"epochs": 1}, eval_data=DATA)
+    command = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tcompress"]  # fmt: skip
+    done = subprocess.run([sys.executable, *command, "run", file], capture_output=True, text=True)
+    assert done.stdout.count("Saved in out") == 1, done.stderr
+    assert report("out")["finetuned"]["accuracy"]["samples"] == len(dataset("val"))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--model", "resnet1"], "Did you mean 'resnet1"),
+        (["--model", "resnet20"], "--weights"),
+        (["--model", "nowhere.py:net"], "no file nowhere.py"),
+        (["--model", FACTORY, "--input-size", "5,8,8"], "--input-size"),
+        ([*RESNET, "--method", "pca"], "'tucker'"),
+        ([*RESNET, "--params", "0.5"], "above 1"),
+        ([*RESNET, "--data", "nowhere"], "no folder nowhere"),
+        ([*RESNET, "--rank", "64"], "NAME=64"),
+        ([*RESNET, "--set", "compres.macs=2"], "Did you mean 'compress'"),
+        ([*RESNET, "--output", __file__], "not a folder"),
+        (["--model", "resnet20", "--weights", "nowhere.pt"], "no weights file"),
+    ],
+)
+def test_mistakes_get_one_short_line(cli, words, message):
+    error = cli("compress", *words, fails=True)
+    assert message in error
+    assert error.count("\n") == 1
+    assert not Path("results").exists()
+
+
+def test_users_text_stays_text():
+    model = small()
+    model.add_module("<script>alert(1)</script>", model._modules.pop("10"))
+    found = compress(model, params=2).report
+    assert "<script>" not in found.to_html() + found._repr_html_()
+    assert "&lt;script&gt;" in found.to_html()
+    assert csv_table(["a", "b"], [["=1+1", -2]]).splitlines()[1] == "'=1+1,-2"

@@ -1,0 +1,110 @@
+"""Export, and latency budgets on a pretend clock."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from nets import macs, pictures, relative, small, trained
+from torch import nn
+
+from tcompress import TCompressError, compress, export, exporting
+from tcompress.batches import Batch
+from tcompress.formats import FORMATS
+from tcompress.latency import Bench, LayerTimes, Timing
+from tcompress.latency.graphs import chain_graph
+from tcompress.layers import geometry_of
+from tcompress.surgery import clone, fold_norms
+
+X = pictures(5)[0]
+
+
+@pytest.fixture(scope="module")
+def every_format():
+    model = nn.Sequential(*trained()[:6], *(nn.Conv2d(32, 32, 3, padding=1) for _ in range(3)), *trained()[6:]).eval()
+    names = ["0", "2", "5.conv", "6", "7", "8", "11", "13"]
+    return compress(model, plan={"layers": {n: {"format": f, "ranks": 6} for n, f in zip(names, FORMATS, strict=True)}}).model  # fmt: skip
+
+
+def test_onnx_has_a_dynamic_batch_and_no_norms_or_paths(every_format):
+    export(every_format, "net.onnx", example_inputs=X[:1])
+    session = onnxruntime.InferenceSession("net.onnx")
+    assert relative(torch.tensor(session.run(None, {session.get_inputs()[0].name: X.numpy()})[0]), every_format(X)) < 1e-4
+    assert "BatchNormalization" not in {node.op_type for node in onnx.load("net.onnx").graph.node}
+    assert b".py" not in Path("net.onnx").read_bytes()
+
+
+def test_pt2_runs_without_tcompress(every_format):
+    export(every_format, "net.pt2", example_inputs=X[:1])
+    torch.save((X, every_format(X)), "expected.pt")
+    code = "import sys, torch; sys.modules['tcompress'] = None; x, y = torch.load('expected.pt'); "
+    subprocess.run([sys.executable, "-c", code + "torch.testing.assert_close(torch.export.load('net.pt2').module()(x), y)"], check=True)  # fmt: skip
+
+
+def test_a_wrong_export_does_not_replace_the_earlier_file(monkeypatch):
+    Path("net.pt2").write_text("earlier")
+    monkeypatch.setattr(exporting, "fold_norms", lambda model, example: small())
+    with pytest.raises(TCompressError, match="not kept"):
+        export(trained(), "net.pt2", example_inputs=X)
+    assert Path("net.pt2").read_text() == "earlier"
+
+
+def test_a_shared_norm_is_not_folded():
+    norm = nn.BatchNorm2d(3)
+    norm.running_mean += 1
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), norm, nn.ReLU(), norm).eval()
+    torch.testing.assert_close(fold_norms(clone(model), Batch((X,), {}))(X), model(X))
+
+
+@pytest.mark.parametrize("layer", [nn.Conv2d(4, 6, 3, 2, 1, groups=2), nn.ConvTranspose2d(4, 6, 3, 2), nn.Conv2d(4, 6, 3, padding="same")])  # fmt: skip
+def test_timed_graphs_have_the_layers_shapes(layer):
+    session = onnxruntime.InferenceSession(chain_graph([geometry_of(layer)], (2, 4, 9, 9)))
+    assert session.run(None, {"0": np.ones((2, 4, 9, 9), np.float32)})[0].shape == layer(torch.ones(2, 4, 9, 9)).shape
+
+
+@pytest.fixture
+def pretend_clock(monkeypatch):
+    """Time is MACs, but a layer alone looks a third slower than it is in the model. Lists the layer timings."""
+    timed = []
+
+    def time(self, runners, seconds):
+        times = [macs(runner) for runner in runners]
+        return [Timing(each, each, each, times[0] / each) for each in times]
+
+    def measure(self, study, layers):
+        timed.append(study.site.name)
+        return [1.33 * macs(layer, torch.zeros(study.geometry.input_shape(study.site.calls[0]))) for layer in layers]
+
+    monkeypatch.setattr(Bench, "time", time)
+    monkeypatch.setattr(LayerTimes, "_measure", measure)
+    return timed
+
+
+def wide():
+    return nn.Sequential(*(nn.Conv2d(a, 64, 3, padding=1) for a in (3, 64, 64, 64)))
+
+
+def test_a_latency_budget_is_corrected_until_it_holds_and_timings_are_cached(pretend_clock):
+    result = compress(wide(), "tucker", latency="2x", example_inputs=X[:1])
+    assert 2 <= macs(wide(), X) / macs(result.model, X) <= 2.2
+    assert result.report.decomposed.latency.speedup >= 2
+    count = len(pretend_clock)
+    compress(wide(), "tucker", latency=3, example_inputs=X[:1])
+    assert 0 < count == len(pretend_clock)
+
+
+def test_an_unreachable_speed_up_names_the_best(pretend_clock):
+    with pytest.raises(TCompressError, match=r"best measured is \d"):
+        compress(wide(), "tucker", latency=5000, example_inputs=X[:1])
+
+
+def test_a_latency_run_records_its_plan(pretend_clock, cli):
+    cli("compress", "--model", "resnet20", "--weights", "random", "--method", "svd", "--latency", "1.3x", "--output", "a")
+    pretend_clock.clear()
+    cli("run", "a/config.yaml", "--output", "b")
+    assert "latency:" not in Path("a/config.yaml").read_text()
+    assert Path("a/model.safetensors").read_bytes() == Path("b/model.safetensors").read_bytes()

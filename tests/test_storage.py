@@ -1,0 +1,139 @@
+"""What is saved opens again, whole; what is damaged is refused."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import torchvision
+from nets import params, pictures, same_weights, small, trained
+from safetensors.torch import load_file
+from torch import nn
+
+from tcompress import TCompressError, compress, load, save, to_dense
+from tcompress.cifar_resnet import CifarResNet
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def saved():
+    model = compress(CifarResNet(20).eval(), "svd", ranks={"layer3.*.conv2": 4}).model
+    save(model, "out")
+    return model
+
+
+def edit(change):
+    manifest = json.loads(Path("out/tcompress.json").read_text())
+    change(manifest)
+    Path("out/tcompress.json").write_text(json.dumps(manifest))
+
+
+def test_a_library_model_reloads_in_a_new_process_without_its_class():
+    model, x = compress(torchvision.models.squeezenet1_1(num_classes=7).eval(), "tucker", params=2).model, torch.randn(1, 3, 40, 40)  # fmt: skip
+    save(model, "out")
+    torch.save((x, model(x)), "expected.pt")
+    code = "import tcompress, torch; x, y = torch.load('expected.pt'); assert torch.equal(tcompress.load('out')(x), y)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert Path("out/model.safetensors").stat().st_size == pytest.approx(4 * params(model), rel=0.02)
+
+
+def test_a_timm_model_reloads():
+    model = compress(timm.create_model("test_resnet", num_classes=4).eval(), "svd", params=1.5).model
+    save(model, "out")
+    assert same_weights(load("out"), model)
+
+
+def test_an_altered_library_model_is_not_mistaken_for_the_plain_one():
+    model = CifarResNet(20)
+    model.conv1.stride = (2, 2)
+    save(model, "out")
+    with pytest.raises(TCompressError, match="model=YourModel"):
+        load("out")
+
+
+def test_own_class_with_added_biases_also_as_dense():
+    model, blank = compress(trained(), params=3, data=pictures(130)[0]).model, small()
+    for each in (model, to_dense(model)):
+        save(each, "out")
+        assert same_weights(load("out", model=blank), each)
+    assert blank[2].bias is None
+    with pytest.raises(TCompressError, match="do not fit"):
+        load("out", model=nn.Sequential(nn.Linear(2, 2)))
+
+
+def test_format_version_1_still_opens():
+    expected = load_file(FIXTURES / "version-1-outputs.safetensors")
+    model = load(FIXTURES / "version-1", model=fixture_architecture())
+    torch.testing.assert_close(model(expected["input"]), expected["output"])
+
+
+def fixture_architecture():
+    """Has a layer for every format."""
+    convs = [nn.Conv2d(4, 4, 3, padding=1) for _ in range(5)]
+    encoder = nn.TransformerEncoderLayer(16, 2, 8, batch_first=True)
+    return nn.Sequential(nn.Embedding(20, 4), *convs, nn.BatchNorm2d(4), nn.Flatten(2), encoder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(format_version=99), "Upgrade tcompress"),
+        (lambda m: m.pop("layers"), "layers: Field required"),
+        (lambda m: m["layers"].popitem(), "missing: layer3.2.conv2.weight"),
+        (lambda m: m["layers"]["layer3.0.conv2"]["structure"]["stages"][0].update(outputs=10**11), "another shape"),
+        (lambda m: m["layers"]["layer3.0.conv2"]["geometry"].update(stride=[2, 2]), "do not fit"),
+        (lambda m: m["architecture"]["options"].update(num_classes=10**12), "above the limit"),
+        (lambda m: m.update(architecture={"library": "timm", "name": "hf-hub:a/b"}), "no such model"),
+        (lambda m: m.update(architecture={"library": "custom", "name": "this:main"}), "never imports"),
+        (lambda m: m.update(architecture={"library": "transformers", "name": "BertModel", "options": {"num_hidden_layers": 10**6}}), "far more layers"),
+    ],
+)  # fmt: skip
+def test_an_edited_manifest_is_refused(saved, change, message):
+    edit(change)
+    with pytest.raises(TCompressError, match=message):
+        load("out")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tcompress.json"])
+def test_a_truncated_file_is_refused(saved, name):
+    Path("out", name).write_bytes(Path("out", name).read_bytes()[:-20])
+    with pytest.raises(TCompressError, match=name):
+        load("out")
+
+
+@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_save_keeps_the_earlier_result(saved, monkeypatch, failure):
+    def fail(tensors, path):
+        path.write_bytes(b"half")
+        raise failure
+
+    monkeypatch.setattr("tcompress.storage.model.save_file", fail)
+    with pytest.raises((TCompressError, KeyboardInterrupt)):
+        save(CifarResNet(20), "out")
+    assert same_weights(load("out"), saved)
+    assert sorted(path.name for path in Path("out").iterdir()) == ["model.safetensors", "tcompress.json"]
+
+
+@pytest.mark.parametrize("moves", [0, 1])
+def test_a_save_killed_while_files_move_leaves_the_whole_new_result(saved, monkeypatch, moves):
+    newer, replace, left = CifarResNet(20), Path.replace, iter(range(moves))
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(Path, "replace", lambda self, target: (next(left), replace(self, target)))
+        save(newer, "out")
+    assert same_weights(load("out"), newer)
+    save(saved, "out")
+    assert same_weights(load("out"), saved)
+
+
+def test_the_users_files_are_never_overwritten(saved):
+    Path("out/notes.txt").write_text("mine")
+    save(saved, "out")
+    assert Path("out/notes.txt").read_text() == "mine"
+    Path("model.safetensors").write_text("mine")
+    with pytest.raises(TCompressError, match="did not write"):
+        save(saved, ".")
+    assert Path("model.safetensors").read_text() == "mine"
