@@ -1,15 +1,21 @@
 """What the benchmark scripts share."""
 
+import os
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterable
-from typing import TypeVar
 
-Result = TypeVar("Result")
+import torch
+from torch.utils.data import TensorDataset
+
+from tcompress.config import Experiment
+from tcompress.sources import open_data, open_model
+from tcompress.storage import notes_of
 
 
-def timed(work: Callable[[], Result], repeat_for: float = 0.5) -> tuple[float, Result]:
+def timed(work, repeat_for=0.5):
     """The shortest time of as many runs as fit in `repeat_for` seconds (at least one), and the result."""
-    times: list[float] = []
+    times = []
     while not times or sum(times) < repeat_for:
         start = time.perf_counter()
         result = work()
@@ -17,10 +23,41 @@ def timed(work: Callable[[], Result], repeat_for: float = 0.5) -> tuple[float, R
     return min(times), result
 
 
-def row(cells: Iterable[object]) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+def command(*words):
+    """Runs Python in a new process; returns its seconds and peak memory in GB."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{words} failed")
+    return time.perf_counter() - start, usage.ru_maxrss / 1e6
 
 
-def header(*names: str) -> None:
-    row(names)
-    row(["---"] * len(names))
+def pretrained(name, weights=None):
+    return open_model(Experiment(model=name, weights=weights))
+
+
+def images(folder, model, split="val", classes=1000):
+    """An image folder as the model's inputs, read as they are needed."""
+    return open_data(folder, split, notes_of(model).preprocessing, classes).data
+
+
+def in_memory(dataset):
+    return TensorDataset(*map(torch.stack, zip(*(dataset[at] for at in range(len(dataset))), strict=True)))
+
+
+def unlabelled(dataset):
+    dataset.labels = None
+    return dataset
+
+
+def row(*cells):
+    print(
+        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )
+
+
+def header(*names):
+    print()
+    row(*names)
+    row(*["---"] * len(names))

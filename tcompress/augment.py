@@ -22,6 +22,8 @@ def augmented(images: Tensor) -> Tensor:
     rows, columns = height // 8, width // 8
     padded = functional.pad(images, (columns, columns, rows, rows), "reflect")
     tops, lefts = (torch.randint(2 * margin + 1, (count,)).tolist() for margin in (rows, columns))
-    crops = torch.stack([each[:, y : y + height, x : x + width] for each, y, x in zip(padded, tops, lefts, strict=True)])
+    crops = torch.stack(
+        [each[:, y : y + height, x : x + width] for each, y, x in zip(padded, tops, lefts, strict=True)]
+    )
     mirrored = (torch.rand(count, 1, 1, 1) < 0.5).to(images.device)
     return torch.where(mirrored, crops.flip(3), crops) if channels == 3 else crops

@@ -90,5 +90,7 @@ def image_folder(root, classes, count=2, size=20):
     for name in classes:
         Path(root, name).mkdir(parents=True, exist_ok=True)
         for index in range(count):
-            Image.fromarray(generator.integers(0, 256, (size, size, 3), np.uint8)).save(Path(root, name, f"{index}.png"))
+            Image.fromarray(generator.integers(0, 256, (size, size, 3), np.uint8)).save(
+                Path(root, name, f"{index}.png")
+            )
     return Path(root)

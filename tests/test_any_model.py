@@ -17,7 +17,7 @@ from tcompress.pipeline import fitting
 
 @pytest.fixture(autouse=True)
 def short_fits(monkeypatch):
-    monkeypatch.setitem(fitting.EFFORTS, "default", fitting.Effort(512, 10, 3, 0))
+    monkeypatch.setitem(fitting.EFFORTS, "default", fitting.Effort(512, 10, 3, 1))
 
 
 class Tangled(nn.Module):
@@ -76,7 +76,11 @@ def test_a_model_that_needs_the_usual_memory_layout():
 @pytest.mark.parametrize("settings", [{}, {"batch_first": True, "bias": False}, {"kdim": 6, "vdim": 6, "add_bias_kv": True, "add_zero_attn": True}])  # fmt: skip
 def test_split_attention_equals_the_packed_one(settings):
     packed, width = nn.MultiheadAttention(16, 4, **settings), settings.get("kdim", 16)
-    query, key, padding = torch.randn(3, 5, 16), torch.randn(3, 7, width), torch.arange(7) > torch.tensor([[6], [3], [1]])
+    query, key, padding = (
+        torch.randn(3, 5, 16),
+        torch.randn(3, 7, width),
+        torch.arange(7) > torch.tensor([[6], [3], [1]]),
+    )
     if not packed.batch_first:
         query, key = query.transpose(0, 1), key.transpose(0, 1)
     calls = [

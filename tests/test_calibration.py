@@ -35,8 +35,8 @@ def test_a_few_samples_do_no_harm(count):
 
 
 def test_each_stage_helps():
-    stages = compress(trained(), macs=8, data=IMAGES, effort="high").report.stages
-    assert stages["calibrated fit"] > stages["repair"] > stages["distillation"]
+    usual, high = (compress(trained(), macs=8, data=IMAGES, effort=each).report.stages for each in ("default", "high"))
+    assert usual["calibrated fit"] > usual["repair"] > high["repair"]
 
 
 def test_a_stage_that_hurts_is_dropped(monkeypatch):
@@ -119,7 +119,7 @@ def test_visiting_every_layer_runs_each_once():
 
 
 def test_max_drop_holds_on_unseen_data(monkeypatch):
-    monkeypatch.setitem(fitting.EFFORTS, "default", fitting.Effort(128, 10, 4, 0))
+    monkeypatch.setitem(fitting.EFFORTS, "default", fitting.Effort(128, 10, 4, 1))
     result = compress(trained(), "svd", max_drop=3, data=TensorDataset(*pictures(800, 3)), eval_data=UNSEEN)
     assert params(trained()) / params(result.model) > 3
     assert result.report.original.accuracy.top1 - result.report.decomposed.accuracy.top1 <= 3

@@ -23,13 +23,17 @@ def report(folder):
 
 
 def test_help_does_not_import_torch():
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "tcompress", "--help"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "tcompress", "--help"], capture_output=True, text=True
+    )
     assert "compress" in done.stdout
     assert " torch" not in done.stderr
 
 
 def test_compress_writes_a_result_that_its_config_repeats(cli):
-    out = cli("compress", *OWN, "--method", "Tucker", "--params", "3x", "--data", DATA, "--eval-data", DATA, "--output", "é a")
+    out = cli(
+        "compress", *OWN, "--method", "Tucker", "--params", "3x", "--data", DATA, "--eval-data", DATA, "--output", "é a"
+    )
     assert "5.conv" in out
     names = {"model.safetensors", "tcompress.json", "config.yaml", "report.json", "report.html", "plan.json"}
     assert {path.name for path in Path("é a").iterdir()} == names

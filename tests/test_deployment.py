@@ -33,7 +33,9 @@ def every_format():
 def test_onnx_has_a_dynamic_batch_and_no_norms_or_paths(every_format):
     export(every_format, "net.onnx", example_inputs=X[:1])
     session = onnxruntime.InferenceSession("net.onnx")
-    assert relative(torch.tensor(session.run(None, {session.get_inputs()[0].name: X.numpy()})[0]), every_format(X)) < 1e-4
+    assert (
+        relative(torch.tensor(session.run(None, {session.get_inputs()[0].name: X.numpy()})[0]), every_format(X)) < 1e-4
+    )
     assert "BatchNormalization" not in {node.op_type for node in onnx.load("net.onnx").graph.node}
     assert b".py" not in Path("net.onnx").read_bytes()
 
@@ -103,7 +105,19 @@ def test_an_unreachable_speed_up_names_the_best(pretend_clock):
 
 
 def test_a_latency_run_records_its_plan(pretend_clock, cli):
-    cli("compress", "--model", "resnet20", "--weights", "random", "--method", "svd", "--latency", "1.3x", "--output", "a")
+    cli(
+        "compress",
+        "--model",
+        "resnet20",
+        "--weights",
+        "random",
+        "--method",
+        "svd",
+        "--latency",
+        "1.3x",
+        "--output",
+        "a",
+    )
     pretend_clock.clear()
     cli("run", "a/config.yaml", "--output", "b")
     assert "latency:" not in Path("a/config.yaml").read_text()

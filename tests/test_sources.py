@@ -82,7 +82,9 @@ def test_odd_images_are_read_and_clutter_is_ignored():
 
 def test_preprocessing_equals_torchvisions():
     image = Image.open(image_folder("a", ["b"], 1, 300) / "b/0.png").crop((0, 0, 300, 270))
-    torch.testing.assert_close(image_transform(Preprocessing())(image), ResNet18_Weights.IMAGENET1K_V1.transforms()(image))
+    torch.testing.assert_close(
+        image_transform(Preprocessing())(image), ResNet18_Weights.IMAGENET1K_V1.transforms()(image)
+    )
 
 
 CLEAN = "model: resnet18\ndata: mes données\ncompress:\n  method: tucker\n  macs: 4\nfinetune:\n  lr: 0.0001\n"

@@ -41,21 +41,28 @@ def cp_complete(
     generator = torch.Generator().manual_seed(seed)
     # At this spread the entries start with the values' unit variance.
     spread = rank ** (-0.5 / len(shape))
-    factors = [_start(rows, values, shape, mode, rank, generator) * spread for mode in range(len(shape))]
-    model = CPTensor(values.new_ones(rank), factors, error=1.0)
-    slices = [_Slices(rows, values, mode, length, rank) for mode, length in enumerate(shape)]
+    slices = [_Slices(rows, values, mode, length, 2 * rank) for mode, length in enumerate(shape)]
     slices.sort(key=lambda each: each.length)  # the start knows least about short modes
-    error = 1.0
-    while model.sweeps < max_iter:
-        penalty = ridge * max(error**2, 1e-5) / spread**2
-        for each in slices:
-            factors[each.mode] = each.regress(model, penalty)
-        _balance(factors)
-        before, error = error, norm(model.predict(rows) - values) / math.sqrt(len(rows))
-        model.sweeps += 1
-        if abs(before - error) < tol * error:
-            break
-    return CPTensor(model.weights * scale, factors, error=error, sweeps=model.sweeps)
+
+    def descend(factors: list[Tensor], tol: float, sweeps: int) -> CPTensor:
+        model, error = CPTensor(torch.ones_like(factors[0][0]), factors), 1.0
+        while model.sweeps < sweeps:
+            penalty = ridge * max(error**2, 1e-5) / spread**2
+            for each in slices:
+                factors[each.mode] = each.regress(model, penalty)
+            _balance(factors)
+            before, error = error, norm(model.predict(rows) - values) / math.sqrt(len(rows))
+            model.error, model.sweeps = error, model.sweeps + 1
+            if abs(before - error) < tol * error and model.sweeps > 3:
+                break
+        return model
+
+    # Spare components find what would otherwise be missed in a local minimum; the smallest are then dropped.
+    starts = [_start(rows, values, shape, mode, 2 * rank, generator) * spread for mode in range(len(shape))]
+    wide = descend(starts, max(tol, 3e-3), max_iter // 2)
+    kept = torch.stack([factor.norm(dim=0) for factor in wide.factors]).prod(0).topk(rank).indices
+    model = descend([factor[:, kept] for factor in wide.factors], tol, max_iter - wide.sweeps)
+    return CPTensor(model.weights * scale, model.factors, error=model.error, sweeps=wide.sweeps + model.sweeps)
 
 
 def _start(

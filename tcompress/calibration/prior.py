@@ -1,6 +1,5 @@
 """A metric without data, from what the weights and BatchNorm statistics suggest."""
 
-import os
 from typing import Any
 
 import torch
@@ -11,14 +10,11 @@ from ..metric import Metric, Weighting
 from ..surgery import Site
 from .statistics import toeplitz_weighting
 
-
-def K(name: str, default: float) -> float:
-    return float(os.environ.get(name, default))
-
-
-_NEIGHBOUR_CORRELATION = 0.6
+_NEIGHBOUR_CORRELATION = 0.4
 # Against white input, the weight of the directions that the kernel itself stresses, and of the input's mean.
-_USAGE, _MEAN = 2.0, 1.5
+_USAGE, _MEAN = 3.0, 1.5
+# What the layer that reads the picture drops, no other path brings back.
+_RAW_CHANNELS, _RAW_INPUT_WEIGHT = 4, 4.0
 _WIDEST_USAGE, _PROBES = 2048, 64
 
 
@@ -44,6 +40,8 @@ def prior_metric(site: Site, model: nn.Module) -> Metric:
     # Training aligns a kernel with the directions in which its input varies.
     usage = columns @ columns.mT * (_USAGE * geometry.groups * geometry.inputs)
     energy *= 1 + float((usage @ columns * columns).sum())
+    if geometry.groups * geometry.inputs <= _RAW_CHANNELS:
+        energy /= _RAW_INPUT_WEIGHT
     mean = _input_mean(site, model, kernel, scale)
     inputs = Weighting.of(usage + _MEAN * mean[..., None] * mean[:, None], 1.0)
     return Metric({**modes, 2: inputs}).times(1 / energy)

@@ -41,7 +41,7 @@ Rank = Annotated[Texts, Option(metavar="NAME=64", help="Ranks by hand (NAME=32,4
 Include = Annotated[Texts, Option(metavar="GLOB", help="Replace only these layers. Repeatable.")]
 Exclude = Annotated[Texts, Option(metavar="GLOB", help="Leave these layers alone. Repeatable.")]
 PlanFile = Annotated[Path | None, Option(help="Apply a plan from `tcompress plan`.")]
-Effort = Annotated[Text, Option(help="default, or high for longer fits and distillation.")]
+Effort = Annotated[Text, Option(help="default, or high for longer fits on more samples.")]
 
 Teacher = Annotated[Text, Option(help="The model to distil from.  [default: the original of a saved folder]")]
 Epochs = Annotated[Count, Option(help="[default: 5]")]
@@ -49,7 +49,12 @@ Rate = Annotated[float | None, Option(help="The peak step, relative to each tens
 BatchSize = Annotated[Count, Option(help="Over all processes together.  [default: 64]")]
 Distill = Annotated[float | None, Option(help="The teacher's share of the loss: 0 is labels only, 1 needs none.")]
 
-_SECTIONS: dict[str, type[Schema]] = {"": Experiment, "compress.": Compression, "finetune.": Training, "preprocessing.": Preprocessing}
+_SECTIONS: dict[str, type[Schema]] = {
+    "": Experiment,
+    "compress.": Compression,
+    "finetune.": Training,
+    "preprocessing.": Preprocessing,
+}
 
 
 def experiments(flags: Mapping[str, Any], document: dict[str, Any], origin: object = None) -> dict[str, Experiment]:

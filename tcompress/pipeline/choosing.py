@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from ..calibration import measured_errors
-from ..calibration.prior import K
 from ..errors import TCompressError
 from ..formats.study import Options, Study
 from ..latency import Bench, LayerTimes
@@ -21,7 +20,8 @@ _MEASURED_BATCHES, _TRIAL_SWEEPS = 16, 2
 # A measurement is noisy, and repair removes part of what it sees, so the estimate moves only part of the way.
 _TRUST = 0.7
 # With no budget, a layer may add this much error for each whole model's worth of parameters or MACs that it saves.
-_RATE_WITH_DATA, _RATE_WITHOUT = 0.5, 1.0
+_RATES = {"params": 0.3, "macs": 0.66}
+_USUAL_DEPTH = 16
 _LATENCY_ROUNDS, _LATENCY_SECONDS = 6, 3.0
 _LEAST_MARGIN, _AIMED_MARGIN, _MOST_MARGIN = 1.01, 1.035, 1.06
 
@@ -42,7 +42,9 @@ class Chooser:
 
     def _allocate(self, budgets: Mapping[str, float]) -> Choices | None:
         if not budgets:
-            return self.planner.at_rate(K("XRATE", _RATE_WITH_DATA if self.planner.calibrated else _RATE_WITHOUT))
+            # Without data errors are relative to each layer, and a layer matters less in a deeper model.
+            scale = 1.0 if self.planner.calibrated else (len(self.subject.sites) / _USUAL_DEPTH) ** 0.5
+            return self.planner.at_rates({kind: scale * rate for kind, rate in _RATES.items()})
         return self.planner.within(budgets, self._time_change if "latency" in budgets else None)
 
     @torch.no_grad()

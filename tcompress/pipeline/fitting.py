@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ..layers import Factorised
-from ..repair import distil, repair_in_order
+from ..repair import repair_in_order
 from ..runtime import progress, seeded
 from ..surgery import clone
 from .planner import Choices, Planner
@@ -16,10 +16,10 @@ class Effort:
     samples: int
     sweeps: int
     repair_steps: int
-    distil_steps: int
+    views: int  # of each picture: itself, then shifted and mirrored copies
 
 
-EFFORTS = {"default": Effort(512, 20, 40, 0), "high": Effort(1024, 60, 64, 600)}
+EFFORTS = {"default": Effort(512, 20, 40, 1), "high": Effort(1024, 60, 160, 3)}
 
 
 @dataclass
@@ -49,15 +49,9 @@ def fit(planner: Planner, choices: Choices) -> Fit:
             return result
         sites = [site for site in subject.sites.values() if site.name in layers]
         metrics = {name: planner.study(name).metric for name in layers}
-        for stage in ("repair", "distillation") if effort.distil_steps else ("repair",):
-            trial = {name: clone(layer) for name, layer in result.layers.items()}
-            model = subject.working_model(trial)
-            if stage == "repair":
-                repair_in_order(subject.original, model, sites, metrics, samples, effort.repair_steps)
-            else:
-                steps = min(effort.distil_steps, 10 * len(samples.fit))
-                distil(subject.original, model, list(trial.values()), samples, steps)
-            before, result.stages[stage] = result.distance, samples.check(model)
-            if result.distance < before:
-                result.layers = trial
+        trial = {name: clone(layer) for name, layer in layers.items()}
+        model = subject.working_model(trial)
+        repair_in_order(subject.original, model, sites, metrics, samples, effort.repair_steps, effort.views)
+        before, result.stages["repair"] = result.distance, samples.check(model)
+        result.layers = trial if result.distance < before else layers
     return result

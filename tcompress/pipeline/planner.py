@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from ..allocation import Menu, allocate, at_prices, spent
-from ..calibration.prior import K
 from ..config import Compression
 from ..errors import TCompressError, suggestion
 from ..formats import FORMATS, Choice, formats_for
@@ -21,6 +20,8 @@ Choices = dict[str, Choice]
 Timing = Callable[[Study, Options], np.ndarray]
 
 _RANK_STEP, _MOST_OVERSHOOT = 8, 1.02
+# Among candidates of about equal error, writing an activation between stages counts like this many MACs.
+_MACS_PER_ACTIVATION = 6
 _NOUNS = {"params": "parameters", "macs": "MACs"}
 
 
@@ -122,14 +123,11 @@ class Planner:
             offers.append(self._offered(name, step))
             errors, costs, slowness = [np.zeros(1)], [np.zeros((1, len(kinds)))], [np.zeros(1)]
             for options in offers[-1]:
-                relative = options.errors / (study.energy or 1)
-                errors.append(
-                    options.errors * self.weights.get(name, 1) / np.maximum(1 - relative, 1e-3) ** K("STEEP", 0)
-                )
+                errors.append(options.errors * self.weights.get(name, 1))
                 costs.append(np.stack([self._change(kind, study, options, timing) for kind in kinds], 1))
-                traffic = options.cost.traffic - study.site.cost.traffic + np.zeros(len(relative))
+                traffic = options.cost.traffic - study.site.cost.traffic + np.zeros(len(options.errors))
                 slowness.append(
-                    traffic * (0 if timing or not self.subject.macs else K("TRAFFIC", 4) / self.subject.macs)
+                    traffic * (0 if timing or not self.subject.macs else _MACS_PER_ACTIVATION / self.subject.macs)
                 )
             menus.append(Menu(*map(np.concatenate, (errors, costs, slowness))))
         return menus, offers
@@ -170,13 +168,13 @@ class Planner:
                     break
         return found
 
-    def at_rate(self, rate: float) -> Choices:
-        """With no budget: take each saving whose error is below `rate` times its share of parameters and MACs."""
+    def at_rates(self, rates: Mapping[str, float]) -> Choices:
+        """With no budget: take each saving whose error is below the rate times its share of the model's cost."""
         if not self.free:
             return self.fixed()
-        kinds = ["params", "macs"] if self.subject.macs else ["params"]
+        kinds = [kind for kind in rates if getattr(self.subject, kind)]
         menus, offers = self._menus(kinds, _RANK_STEP, None)
-        return self.fixed() | self._chosen(offers, at_prices(menus, np.full(len(kinds), rate)))
+        return self.fixed() | self._chosen(offers, at_prices(menus, np.array([rates[kind] for kind in kinds])))
 
     def fastest(self, timing: Timing) -> Choices:
         menus, offers = self._menus(["latency"], TIMED_RANK_STEP, timing)

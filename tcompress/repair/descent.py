@@ -9,13 +9,12 @@ from torch import Tensor, nn
 
 from ..batches import Batch
 from ..calibration import measure_metrics
-from ..calibration.prior import K
 from ..layers import Factorised
 from ..layers.stock import kernel_view
 from ..metric import Weighting, along
 from ..surgery import Site
 
-_MEMORY = 0.9
+_MOMENTUM, _NOISE_MEMORY = 0.6, 0.9
 
 
 class _Coordinates:
@@ -31,10 +30,10 @@ class _Coordinates:
         gradient = self.view(gradient)
         for dim, (into, _) in self.maps.items():
             gradient = along(gradient, dim, into)
-        self.momentum.lerp_(gradient, 1 - K("MOM", 0.6))
+        self.momentum.lerp_(gradient, 1 - _MOMENTUM)
         squares = gradient.square().flatten(2 if gradient.shape[2] > 1 else 1).flatten(0, -2)
         noise = [squares.mean(1, keepdim=True), squares.mean(0, keepdim=True)]
-        self.noise = [old.lerp(new, 1 - _MEMORY) for old, new in zip(self.noise or noise, noise, strict=True)]
+        self.noise = [old.lerp(new, 1 - _NOISE_MEMORY) for old, new in zip(self.noise or noise, noise, strict=True)]
 
     @property
     def level(self) -> Tensor:
@@ -58,12 +57,12 @@ class NaturalDescent:
     def __init__(
         self,
         model: nn.Module,
-        layers: Sequence[Factorised],
+        layer: Factorised,
         batches: Sequence[Batch],
         slope: Callable[[Any], Tensor],
     ) -> None:
         """The gradient of `slope` of the model's output has the loss's curvature as its second moment."""
-        pairs = [pair for each in layers for pair in zip(each.parts, each.structure.parts(each.geometry), strict=True)]
+        pairs = zip(layer.parts, layer.structure.parts(layer.geometry), strict=True)
         sites = [Site(str(index), part, geometry) for index, (part, geometry) in enumerate(pairs)]
         metrics = measure_metrics(model, sites, batches, slope, len(batches), centred=False)
         self._tensors: list[_Coordinates] = []
@@ -84,7 +83,7 @@ class NaturalDescent:
         for each, gradient in zip(self._tensors, gradients, strict=True):
             each.parameter.requires_grad_(False)
             each.see(gradient)
-        level = torch.stack([each.level for each in self._tensors]).median().clamp_min(1e-30) * K("LEVEL", 1)
+        level = torch.stack([each.level for each in self._tensors]).median().clamp_min(1e-30)
         directions = [each.direction(level) for each in self._tensors]
         squared = float(sum((each.momentum * way).sum() for each, way in zip(self._tensors, directions, strict=True)))
         if squared > 0:

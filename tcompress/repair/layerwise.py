@@ -1,12 +1,14 @@
 """Front to back, refit each replacement so that, fed by the compressed layers, it gives the original's output."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
 import torch
 from torch import nn
 
+from ..augment import augmented, is_images
 from ..batches import Batch
 from ..calibration import Samples
 from ..metric import Metric
@@ -29,13 +31,16 @@ def repair_in_order(
     metrics: Mapping[str, Metric],
     samples: Samples,
     steps: int,
+    views: int,
 ) -> None:
     """`sites` are the replaced ones, in running order."""
     sites = [site for site in sites if len(site.calls) == 1 and site.geometry.kind != "embedding"]
     with ExitStack() as stack:
         stack.enter_context(pausing(original, sites, before=False))
         stack.enter_context(pausing(model, sites, before=True))
-        fit, held_out = (_Passes(original, model, each, samples, stack) for each in (samples.fit, samples.held_out))
+        copies = (each.map(augmented) for _ in range(views - 1) for each in samples.fit if is_images(each))
+        fit = _Passes(original, model, itertools.chain(samples.fit, copies), samples, stack)
+        held_out = _Passes(original, model, iter(samples.held_out), samples, stack)
         for index, site in enumerate(progress(sites, "repairing")):
             # Activations shrink with depth, so more samples join on the way.
             room = min(_MOST_BYTES // (_COPIES * _bytes(later)) for later in sites[index:])
@@ -57,16 +62,15 @@ def _bytes(site: Site) -> int:
 
 class _Passes:
     def __init__(
-        self, original: nn.Module, model: nn.Module, batches: Sequence[Batch], samples: Samples, stack: ExitStack
+        self, original: nn.Module, model: nn.Module, batches: Iterator[Batch], samples: Samples, stack: ExitStack
     ) -> None:
         self.models, self.samples, self.stack = (original, model), samples, stack
-        self.waiting, self.count = list(batches), 0
+        self.waiting, self.count = batches, 0
         self.pairs: list[list[Pass]] = []
 
     def at(self, index: int, wanted: int) -> list[tuple[Stop, Stop]]:
         """The original's and the compressed model's stops, for about `wanted` samples."""
-        while self.waiting and (not self.pairs or self.count + len(self.waiting[-1]) <= wanted):
-            batch = self.waiting.pop()
+        while self.count < max(1, wanted) and (batch := next(self.waiting, None)):
             self.count += len(batch)
             self.pairs.append(list(map(Pass, self.models, self.samples.placed([batch, batch]))))
             for each in self.pairs[-1]:

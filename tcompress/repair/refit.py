@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..batches import Batch
-from ..calibration.prior import K
 from ..layers import Geometry
 from ..metric import Metric
 from ..surgery import Site
 from .descent import NaturalDescent
 from .lockstep import Stop
 
+_POSITIONS_PER_STEP, _TOTAL_RATE = 2048, 0.32
 _SHARES = (1.0, 0.7, 0.45, 0.2)
 
 
@@ -99,20 +99,21 @@ def refit(
     """In place; the layer ends as the best version on `check`, which may be the one it began as."""
     fit = _Fit(layer, site, original, metric, learn)
     positions = learn.targets[0, 0].numel()
-    size = max(2, min(int(K("ROWS", 2048)) // positions, len(learn.inputs) // 2))
+    size = max(2, min(_POSITIONS_PER_STEP // positions, len(learn.inputs) // 2))
 
     def slope(output: Tensor) -> Tensor:
         return (output * torch.randn_like(output)).sum() / math.sqrt(output.numel())
 
     pieces = [learn.rows(which) for which in learn.shuffled(size)[:4]]
-    descent = NaturalDescent(fit, [layer], [Batch((each.inputs, each.skips), {}) for each in pieces], slope)
+    descent = NaturalDescent(fit, layer, [Batch((each.inputs, each.skips), {}) for each in pieces], slope)
     if not descent.parameters:
         return
     start, losses = descent.snapshot(), {0.0: float(fit.loss(check))}
+    rate = _TOTAL_RATE / math.sqrt(max(steps, 40))
     queue: list[Tensor] = []
     for step in range(steps):
         queue = queue or learn.shuffled(size)
-        descent.step(partial(fit.loss, learn.rows(queue.pop())), K("RATE", 0.05) * (1 - step / steps))
+        descent.step(partial(fit.loss, learn.rows(queue.pop())), rate * (1 - step / steps))
     # With few examples the whole way overfits, and part of it does not.
     end = descent.snapshot()
     for share in _SHARES:
@@ -121,14 +122,4 @@ def refit(
         if losses[share] > min(list(losses.values())[1:]):
             break
     share = min(losses, key=losses.__getitem__)
-    if K("LOG", 0):
-        print(
-            site.name,
-            layer.format,
-            layer.ranks,
-            len(learn.inputs),
-            size,
-            {k: round(x / losses[0], 3) for k, x in losses.items()},
-            flush=True,
-        )
     descent.restore(torch.lerp(a, b, share) if share else a for a, b in zip(start, end, strict=True))

@@ -108,7 +108,9 @@ def candidates(model: nn.Module) -> Iterator[Architecture]:
     elif kind.__module__.startswith("torchvision.models."):
         import torchvision
 
-        switches: dict[str, Any] = {key: vars(model)[key] for key in ("aux_logits", "transform_input") if key in vars(model)}
+        switches: dict[str, Any] = {
+            key: vars(model)[key] for key in ("aux_logits", "transform_input") if key in vars(model)
+        }
         switches |= {"aux_loss": True} if getattr(model, "aux_classifier", None) else {}
         for name in torchvision.models.list_models():
             if torchvision.models.get_model_builder(name).__module__ == kind.__module__:

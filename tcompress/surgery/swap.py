@@ -85,7 +85,9 @@ def to_dense(model: nn.Module) -> nn.Module:
     """
     model = clone(unwrapped(model))
     for kind in (Factorised, Attention):
-        found: dict[nn.Module, nn.Module] = {each: each.to_dense().train(each.training) for each in model.modules() if isinstance(each, kind)}
+        found: dict[nn.Module, nn.Module] = {
+            each: each.to_dense().train(each.training) for each in model.modules() if isinstance(each, kind)
+        }
         for old, new in found.items():
             new.requires_grad_(any(parameter.requires_grad for parameter in old.parameters()))
         model = _exchange(model, found)

@@ -1,0 +1,122 @@
+"""Speed-ups, timed apart from tcompress's own clock, with the original exported the same way.
+
+python scripts/latency.py budgets | macs | int8 --train FOLDER --val FOLDER [--models resnet18 ...]
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import onnxruntime
+import torch
+from common import header, images, in_memory, pretrained, row, unlabelled
+from onnxruntime import quantization
+
+import tcompress
+from tcompress.config import Compression
+from tcompress.pipeline import Compressor
+
+EXAMPLE = torch.zeros(1, 3, 224, 224)
+BUDGETS = {
+    "resnet18": [("onnxruntime", 1, 2)],
+    "resnet50": [("onnxruntime", 1, 1.5)],
+    "vgg16": [("onnxruntime", 1, 3), ("torch", 16, 2)],
+}
+
+
+def opened(path):
+    session = onnxruntime.InferenceSession(path)
+    return lambda x: session.run(None, {session.get_inputs()[0].name: x.numpy()})[0]
+
+
+def runnable(model, runtime):
+    if runtime == "torch":
+        return model
+    with tempfile.TemporaryDirectory() as folder:
+        return opened(tcompress.export(model, Path(folder, "model.onnx"), EXAMPLE))
+
+
+@torch.inference_mode()
+def milliseconds(functions, batch):
+    x, times = torch.randn(batch, 3, 224, 224), [[] for _ in functions]
+    for _ in range(3):
+        for function, taken in zip(functions, times, strict=True):
+            time.sleep(0.1)  # for the other's threads to stop spinning
+            for _ in range(max(1, 10 // batch)):
+                start = time.perf_counter()
+                function(x)
+                taken.append(time.perf_counter() - start)
+    return [1000 * statistics.median(taken) for taken in times]
+
+
+def speedup(functions, batch):
+    before, after = milliseconds(functions, batch)
+    return before / after
+
+
+def budgets(name, arguments):
+    model = pretrained(name)
+    val = in_memory(images(arguments.val, model))
+    compressor = Compressor(model, unlabelled(images(arguments.train, model, "train")), None, EXAMPLE, 0, None)
+    original = tcompress.evaluate(model, val).top1
+    for runtime, batch, factor in BUDGETS[name]:
+        result = compressor.run(
+            Compression(latency=factor, runtime=runtime, latency_batch=batch, effort=arguments.effort)
+        )
+        measured = speedup([runnable(each, runtime) for each in (model, result.model)], batch)
+        fewer, lost = result.report.original.macs / result.report.decomposed.macs, original - tcompress.evaluate(result.model, val).top1  # fmt: skip
+        row(name, runtime, batch, factor, measured, fewer, lost, round(result.report.seconds))
+
+
+def macs(name, _):
+    model = pretrained(name)
+    models = model, tcompress.compress(model, macs=2, example_inputs=EXAMPLE).model
+    pairs = [[runnable(each, runtime) for each in models] for runtime in ("torch", "onnxruntime")]
+    row(name, *(speedup(pair, batch) for pair in pairs for batch in (1, 16)))
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, name, dataset):
+        self.inputs = ({name: dataset[at][None].numpy()} for at in range(0, len(dataset), len(dataset) // 64))
+
+    def get_next(self):
+        return next(self.inputs, None)
+
+
+def int8(name, arguments):
+    model = pretrained(name)
+    train, (x, labels) = unlabelled(images(arguments.train, model, "train")), in_memory(images(arguments.val, model)).tensors  # fmt: skip
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{kind}.onnx") for kind in ("original", "compressed", "compressed-int8")]
+        tcompress.export(model, paths[0], EXAMPLE)
+        tcompress.export(tcompress.compress(model, macs=2, data=train).model, paths[1], EXAMPLE)
+        reader = Calibration(onnxruntime.InferenceSession(paths[1]).get_inputs()[0].name, train)
+        quantization.quantize_static(
+            *paths[1:], reader, per_channel=True, reduce_range=True, activation_type=quantization.QuantType.QUInt8
+        )
+        functions = [opened(path) for path in paths]
+        for path, function, taken in zip(paths, functions, milliseconds(functions, 1), strict=True):
+            found = torch.cat([torch.tensor(function(part)).argmax(1) for part in x.split(16)])
+            row(f"{name} {path.stem}", path.stat().st_size / 1e6, taken, 100 * float((found == labels).float().mean()))
+
+
+TABLES = {
+    "budgets": (budgets, ["model", "runtime", "batch", "asked", "speed-up", "× MACs", "top-1 lost", "seconds"]),
+    "macs": (macs, ["model", "PyTorch, 1", "PyTorch, 16", "ONNX Runtime, 1", "ONNX Runtime, 16"]),
+    "int8": (int8, ["model", "MB", "ms", "top-1"]),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=TABLES)
+    parser.add_argument("--train")
+    parser.add_argument("--val")
+    parser.add_argument("--models", nargs="+", default=list(BUDGETS))
+    parser.add_argument("--effort", default="default")
+    arguments = parser.parse_args()
+    measure, headings = TABLES[arguments.table]
+    header(*headings)
+    for name in arguments.models:
+        measure(name, arguments)
