@@ -63,7 +63,11 @@ class Trial:
 
     def few_samples(self):
         self.rows(None, [{"macs": 2}], "no data")
-        self.rows(torch.utils.data.Subset(self.train, range(0, len(self.train), len(self.train) // 15)), [{"macs": 2}], "16 images")  # fmt: skip
+        self.rows(
+            torch.utils.data.Subset(self.train, range(0, len(self.train), len(self.train) // 15)),
+            [{"macs": 2}],
+            "16 images",
+        )
 
     def passes(self):
         data = torch.stack([self.train[at] for at in range(512)])

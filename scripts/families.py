@@ -56,7 +56,14 @@ def compress_and_save(name, folder):
         torch.save((example, tensors_of(result.model(example))), folder / "expected.pt")
     layers = result.report.layers
     blocked = sum(not any(word in (each.reason or "outweigh") for word in ("outweigh", "cheaper")) for each in layers)
-    row(name, sum(each.reason is None for each in layers), blocked, len(layers), before.params / after.params, result.report.seconds)  # fmt: skip
+    row(
+        name,
+        sum(each.reason is None for each in layers),
+        blocked,
+        len(layers),
+        before.params / after.params,
+        result.report.seconds,
+    )
 
 
 @torch.no_grad()

@@ -66,7 +66,10 @@ def budgets(name, arguments):
             Compression(latency=factor, runtime=runtime, latency_batch=batch, effort=arguments.effort)
         )
         measured = speedup([runnable(each, runtime) for each in (model, result.model)], batch)
-        fewer, lost = result.report.original.macs / result.report.decomposed.macs, original - tcompress.evaluate(result.model, val).top1  # fmt: skip
+        fewer, lost = (
+            result.report.original.macs / result.report.decomposed.macs,
+            original - tcompress.evaluate(result.model, val).top1,
+        )
         row(name, runtime, batch, factor, measured, fewer, lost, round(result.report.seconds))
 
 
@@ -87,7 +90,10 @@ class Calibration(quantization.CalibrationDataReader):
 
 def int8(name, arguments):
     model = pretrained(name)
-    train, (x, labels) = unlabelled(images(arguments.train, model, "train")), in_memory(images(arguments.val, model)).tensors  # fmt: skip
+    train, (x, labels) = (
+        unlabelled(images(arguments.train, model, "train")),
+        in_memory(images(arguments.val, model)).tensors,
+    )
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{kind}.onnx") for kind in ("original", "compressed", "compressed-int8")]
         tcompress.export(model, paths[0], EXAMPLE)

@@ -46,7 +46,16 @@ def race(label, method, tensor, peers, ours):
     seconds, result = timed(lambda: ours(sweeps))
     reached = error(result.to_matrix() if method == "TT-matrix" else result.to_tensor(), tensor)
     bound = float(result.weights.square().sum() / tensor.square().sum()) if method.startswith("CP") else ""
-    row(label, method, f"{theirs:.4f}", f"{seconds:.4f}", f"{theirs / seconds:.1f}", f"{target:.4f}", f"{reached:.4f}", bound)  # fmt: skip
+    row(
+        label,
+        method,
+        f"{theirs:.4f}",
+        f"{seconds:.4f}",
+        f"{theirs / seconds:.1f}",
+        f"{target:.4f}",
+        f"{reached:.4f}",
+        bound,
+    )
 
 
 def cp_peers(tensor, rank, backends):
@@ -113,7 +122,12 @@ def tensor_races(tensor):
     race(label, "CP", tensor, peers, lambda sweeps: algebra.cp_als(tensor, rank, sweeps))
     # TensorLy's default SVD forms full factors, which takes minutes on the largest tensor.
     peers = toolbox(lambda: pyttb.tucker_als(theirs, ranks, printitn=0))
-    peers += on_backends(tensor, lambda x: decomposition.tucker(x, ranks, init="random", random_state=0), tensorly.tucker_to_tensor, ["numpy"])  # fmt: skip
+    peers += on_backends(
+        tensor,
+        lambda x: decomposition.tucker(x, ranks, init="random", random_state=0),
+        tensorly.tucker_to_tensor,
+        ["numpy"],
+    )
     race(label, "Tucker", tensor, peers, lambda sweeps: algebra.hooi(tensor, rank, max_iter=sweeps))
     peers = on_backends(tensor, lambda given: decomposition.tensor_train(given, rank), tensorly.tt_to_tensor)
     race(label, "TT", tensor, peers, lambda _: algebra.tt_svd(tensor, rank))

@@ -75,7 +75,7 @@ class Training(Schema):
     augment: bool = True
     amp: bool | None = None
     channels_last: bool = True
-    clip: PositiveFloat | None = 5.0
+    clip: Annotated[float, Field(ge=0)] = 5.0
     accumulate: PositiveInt = 1
     compile: bool = False
     holdout: Annotated[float, Field(gt=0, le=0.5)] = 0.05

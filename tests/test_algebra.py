@@ -51,7 +51,12 @@ def test_product_identities(shape):
 def test_solvers_recover_a_planted_tensor(shape):
     tensor = planted(shape, 3).to_tensor()
     assert algebra.multilinear_rank(tensor) == (3,) * len(shape)
-    for found in (algebra.cp_als(tensor, 3, 300, 1e-10, restarts=3), algebra.hosvd(tensor, 3), algebra.hooi(tensor, 3), algebra.tt_svd(tensor, 3)):  # fmt: skip
+    for found in (
+        algebra.cp_als(tensor, 3, 300, 1e-10, restarts=3),
+        algebra.hosvd(tensor, 3),
+        algebra.hooi(tensor, 3),
+        algebra.tt_svd(tensor, 3),
+    ):
         assert relative(found.to_tensor(), tensor) < 1e-6
         assert found.error < 1e-6
 
@@ -82,7 +87,9 @@ def test_errors_are_no_worse_than_tensorlys_and_reported_truly():
 def test_tt_matrix_agrees_with_tensorly():
     matrix = noise(24, 18)
     theirs = decomposition.tensor_train_matrix(matrix.numpy().reshape(2, 3, 4, 3, 3, 2), [1, 4, 4, 1])
-    np.testing.assert_allclose(algebra.tt_matrix(matrix, (2, 3, 4), (3, 3, 2), 4).to_matrix(), theirs.to_matrix(), atol=1e-9)  # fmt: skip
+    np.testing.assert_allclose(
+        algebra.tt_matrix(matrix, (2, 3, 4), (3, 3, 2), 4).to_matrix(), theirs.to_matrix(), atol=1e-9
+    )
 
 
 def tail(matrix, rank):
@@ -95,7 +102,10 @@ def test_error_bounds(shape, rank, error):
     train, tucker = algebra.tt_svd(x, rank), algebra.hosvd(x, rank)
     cuts = sum(tail(x.reshape(math.prod(shape[:n]), -1), train.ranks[n]) for n in range(1, len(shape)))
     assert float((train.to_tensor() - x).square().sum()) <= cuts + 1e-9
-    assert float((tucker.to_tensor() - x).square().sum()) <= sum(tail(unfold(x, n), r) for n, r in enumerate(tucker.ranks)) + 1e-9  # fmt: skip
+    assert (
+        float((tucker.to_tensor() - x).square().sum())
+        <= sum(tail(unfold(x, n), r) for n, r in enumerate(tucker.ranks)) + 1e-9
+    )
     for solver in (algebra.tt_svd, algebra.hosvd):
         assert relative(solver(x, error=error).to_tensor(), x) <= error + 1e-9
 
@@ -107,10 +117,13 @@ def test_truncated_svd_keeps_small_singular_values_in_single_precision(shape):
     torch.testing.assert_close(algebra.truncated_svd(matrix.float(), 45)[1].double(), values[:45], rtol=0.01, atol=0)
 
 
-def test_cp_components_stay_bounded_where_no_best_fit_exists():
-    tensor = torch.zeros(2, 2, 2)
+def test_cp_components_stay_bounded_where_plain_als_lets_them_cancel():
+    tensor = 0.05 * noise(6, 6, 6)
     tensor[0, 0, 1] = tensor[0, 1, 0] = tensor[1, 0, 0] = 1
-    assert algebra.cp_als(tensor, 2, 30).weights.square().sum() < 10 * tensor.square().sum()
+    ours = algebra.cp_als(tensor, 2, 2000, 0)
+    plain = decomposition.parafac(tensor.numpy(), 2, 2000, "random", normalize_factors=True, tol=0, random_state=0)
+    assert ours.error < 1.01 * relative(torch.tensor(plain.to_tensor()), tensor)
+    assert ours.weights.square().sum() < 0.5 * (plain.weights**2).sum()
 
 
 def test_hopm_is_stationary_and_exact_on_a_matrix():

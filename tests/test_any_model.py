@@ -50,7 +50,10 @@ def test_tangled_model():
         assert word in reasons[name]
     assert reasons["twice"] is reasons["last"] is reasons["branch"] is None
     assert result.model.alias is result.model.twice
-    assert (result.report.decomposed.params, result.report.decomposed.macs) == (params(result.model), macs(result.model, *example))  # fmt: skip
+    assert (result.report.decomposed.params, result.report.decomposed.macs) == (
+        params(result.model),
+        macs(result.model, *example),
+    )
     save(result.model, "out")
     loaded = load("out", model=Tangled())
     assert loaded.twin.weight is loaded.tied.weight
@@ -64,6 +67,15 @@ def test_layers_that_cannot_gain_or_are_subclassed_stay():
     assert "Conv2dSame" in plan["2"].reason
 
 
+def test_a_transposed_layer_called_with_a_size():
+    class Upsampling(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x, output_size=(12, 12)))
+
+    model, x = Upsampling(nn.ConvTranspose2d(16, 16, 3, 2, 1), nn.Conv2d(16, 16, 3)), torch.randn(16, 16, 6, 6)
+    assert compress(model, params=3, data=x).model(x).shape == model(x).shape
+
+
 def test_a_model_that_needs_the_usual_memory_layout():
     class Viewing(nn.Sequential):
         def forward(self, x):
@@ -73,7 +85,10 @@ def test_a_model_that_needs_the_usual_memory_layout():
     assert compress(model, params=2, data=x).model(x).shape == (32, 40)
 
 
-@pytest.mark.parametrize("settings", [{}, {"batch_first": True, "bias": False}, {"kdim": 6, "vdim": 6, "add_bias_kv": True, "add_zero_attn": True}])  # fmt: skip
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"batch_first": True, "bias": False}, {"kdim": 6, "vdim": 6, "add_bias_kv": True, "add_zero_attn": True}],
+)
 def test_split_attention_equals_the_packed_one(settings):
     packed, width = nn.MultiheadAttention(16, 4, **settings), settings.get("kdim", 16)
     query, key, padding = (
@@ -118,10 +133,20 @@ def test_swin_keeps_the_layers_that_it_reads(example):
 
 
 HUGGING_FACE = {
-    "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=90, n_embd=32, n_layer=1, n_head=2, n_positions=16, bos_token_id=0, eos_token_id=0)),
-    "t5": lambda: transformers.T5EncoderModel(transformers.T5Config(vocab_size=90, d_model=32, d_ff=64, num_layers=1, num_heads=2, d_kv=16)),
-    "bert": lambda: transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=90, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64)),
-}  # fmt: skip
+    "gpt2": lambda: transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(
+            vocab_size=90, n_embd=32, n_layer=1, n_head=2, n_positions=16, bos_token_id=0, eos_token_id=0
+        )
+    ),
+    "t5": lambda: transformers.T5EncoderModel(
+        transformers.T5Config(vocab_size=90, d_model=32, d_ff=64, num_layers=1, num_heads=2, d_kv=16)
+    ),
+    "bert": lambda: transformers.BertForSequenceClassification(
+        transformers.BertConfig(
+            vocab_size=90, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64
+        )
+    ),
+}
 
 
 @pytest.mark.parametrize(("name", "method"), [("gpt2", "auto"), ("t5", "auto"), ("bert", "auto"), ("bert", "tt")])

@@ -69,7 +69,9 @@ def test_evaluation_data_and_labels_change_nothing():
 )
 def test_every_form_of_data_gives_the_same_samples(data):
     batches = Reader(trained()).sample(data, 100, 8)
-    assert torch.equal(torch.cat([batch.args[0] for batch in batches]).sum((1, 2, 3)).sort()[0], IMAGES[:20].sum((1, 2, 3)).sort()[0])  # fmt: skip
+    assert torch.equal(
+        torch.cat([batch.args[0] for batch in batches]).sum((1, 2, 3)).sort()[0], IMAGES[:20].sum((1, 2, 3)).sort()[0]
+    )
 
 
 def test_endless_data_is_read_only_as_far_as_needed():
@@ -96,7 +98,9 @@ def test_estimates_match_the_measured_change_of_the_output():
     changed[8].bias -= noise @ metric.mean[0]
     real = float(distance(changed(images), model(images)))
     assert metric.energy(noise[None]) == pytest.approx(real, rel=0.5)
-    assert measured_errors(model, sites, {"8": changed[8]}, batches, distance.random_slope)["8"] == pytest.approx(real, rel=0.3)  # fmt: skip
+    assert measured_errors(model, sites, {"8": changed[8]}, batches, distance.random_slope)["8"] == pytest.approx(
+        real, rel=0.3
+    )
 
 
 def test_tails_are_found():

@@ -83,7 +83,10 @@ def test_stages_compound(cli):
     cli("run", experiment(stages=[stage, stage], export="pt2"))
     found = report("out")
     assert found["original"]["params"] == params(trained()) >= 4 * found["finetuned"]["params"]
-    assert sum(row["params"][0] - row["params"][1] for row in found["layers"]) == params(trained()) - found["finetuned"]["params"]  # fmt: skip
+    assert (
+        sum(row["params"][0] - row["params"][1] for row in found["layers"])
+        == params(trained()) - found["finetuned"]["params"]
+    )
     assert len(found["history"]) == 4
     assert Path("out/model.pt2").exists()
 
@@ -106,7 +109,15 @@ def test_a_sweep_calibrates_once_and_skips_finished_runs(cli, monkeypatch):
 
 def test_torchrun_compresses_and_writes_once():
     file = experiment(compress={"params": 3, "method": "svd"}, finetune={"epochs": 1}, eval_data=DATA)
-    command = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tcompress"]  # fmt: skip
+    command = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        "-m",
+        "tcompress",
+    ]
     done = subprocess.run([sys.executable, *command, "run", file], capture_output=True, text=True)
     assert done.stdout.count("Saved in out") == 1, done.stderr
     assert report("out")["finetuned"]["accuracy"]["samples"] == len(dataset("val"))

@@ -59,7 +59,11 @@ def test_without_a_budget_redundant_layers_shrink_and_others_stay():
 
 def test_ranks_by_hand_change_only_those_layers():
     plan = compress(small(), "tucker", ranks={"2": (4, 8), "5.*": 6, "8": 999}).plan
-    assert {name: each.ranks for name, each in plan.layers.items() if each.ranks} == {"2": (4, 8), "5.conv": (6, 6), "8": (48,)}  # fmt: skip
+    assert {name: each.ranks for name, each in plan.layers.items() if each.ranks} == {
+        "2": (4, 8),
+        "5.conv": (6, 6),
+        "8": (48,),
+    }
 
 
 def test_ranks_by_hand_count_towards_a_budget():

@@ -27,7 +27,9 @@ X = pictures(5)[0]
 def every_format():
     model = nn.Sequential(*trained()[:6], *(nn.Conv2d(32, 32, 3, padding=1) for _ in range(3)), *trained()[6:]).eval()
     names = ["0", "2", "5.conv", "6", "7", "8", "11", "13"]
-    return compress(model, plan={"layers": {n: {"format": f, "ranks": 6} for n, f in zip(names, FORMATS, strict=True)}}).model  # fmt: skip
+    return compress(
+        model, plan={"layers": {n: {"format": f, "ranks": 6} for n, f in zip(names, FORMATS, strict=True)}}
+    ).model
 
 
 def test_onnx_has_a_dynamic_batch_and_no_norms_or_paths(every_format):
@@ -44,7 +46,10 @@ def test_pt2_runs_without_tcompress(every_format):
     export(every_format, "net.pt2", example_inputs=X[:1])
     torch.save((X, every_format(X)), "expected.pt")
     code = "import sys, torch; sys.modules['tcompress'] = None; x, y = torch.load('expected.pt'); "
-    subprocess.run([sys.executable, "-c", code + "torch.testing.assert_close(torch.export.load('net.pt2').module()(x), y)"], check=True)  # fmt: skip
+    subprocess.run(
+        [sys.executable, "-c", code + "torch.testing.assert_close(torch.export.load('net.pt2').module()(x), y)"],
+        check=True,
+    )
 
 
 def test_a_wrong_export_does_not_replace_the_earlier_file(monkeypatch):
@@ -62,7 +67,9 @@ def test_a_shared_norm_is_not_folded():
     torch.testing.assert_close(fold_norms(clone(model), Batch((X,), {}))(X), model(X))
 
 
-@pytest.mark.parametrize("layer", [nn.Conv2d(4, 6, 3, 2, 1, groups=2), nn.ConvTranspose2d(4, 6, 3, 2), nn.Conv2d(4, 6, 3, padding="same")])  # fmt: skip
+@pytest.mark.parametrize(
+    "layer", [nn.Conv2d(4, 6, 3, 2, 1, groups=2), nn.ConvTranspose2d(4, 6, 3, 2), nn.Conv2d(4, 6, 3, padding="same")]
+)
 def test_timed_graphs_have_the_layers_shapes(layer):
     session = onnxruntime.InferenceSession(chain_graph([geometry_of(layer)], (2, 4, 9, 9)))
     assert session.run(None, {"0": np.ones((2, 4, 9, 9), np.float32)})[0].shape == layer(torch.ones(2, 4, 9, 9)).shape

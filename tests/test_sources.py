@@ -74,7 +74,9 @@ def test_odd_images_are_read_and_clutter_is_ignored():
     for name in (".DS_Store", "._a.JPEG", "notes.txt"):
         (folder / name).write_text("clutter")
     data = open_data("pictures", "train", Preprocessing(input_size="3,8,8", mean=0, std=1), 10).data
-    torch.testing.assert_close(torch.stack([data[at] for at in range(len(data))]), torch.full((5, 3, 8, 8), 128 / 255), atol=0.01, rtol=0)  # fmt: skip
+    torch.testing.assert_close(
+        torch.stack([data[at] for at in range(len(data))]), torch.full((5, 3, 8, 8), 128 / 255), atol=0.01, rtol=0
+    )
     (folder / "c.png").write_bytes((folder / "c.png").read_bytes()[:50])
     with pytest.raises(TCompressError, match=r"c\.png"):
         data[2]

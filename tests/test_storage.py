@@ -33,7 +33,10 @@ def edit(change):
 
 
 def test_a_library_model_reloads_in_a_new_process_without_its_class():
-    model, x = compress(torchvision.models.squeezenet1_1(num_classes=7).eval(), "tucker", params=2).model, torch.randn(1, 3, 40, 40)  # fmt: skip
+    model, x = (
+        compress(torchvision.models.squeezenet1_1(num_classes=7).eval(), "tucker", params=2).model,
+        torch.randn(1, 3, 40, 40),
+    )
     save(model, "out")
     torch.save((x, model(x)), "expected.pt")
     code = "import tcompress, torch; x, y = torch.load('expected.pt'); assert torch.equal(tcompress.load('out')(x), y)"
@@ -89,9 +92,14 @@ def fixture_architecture():
         (lambda m: m["architecture"]["options"].update(num_classes=10**12), "above the limit"),
         (lambda m: m.update(architecture={"library": "timm", "name": "hf-hub:a/b"}), "no such model"),
         (lambda m: m.update(architecture={"library": "custom", "name": "this:main"}), "never imports"),
-        (lambda m: m.update(architecture={"library": "transformers", "name": "BertModel", "options": {"num_hidden_layers": 10**6}}), "far more layers"),
+        (
+            lambda m: m.update(
+                architecture={"library": "transformers", "name": "BertModel", "options": {"num_hidden_layers": 10**6}}
+            ),
+            "far more layers",
+        ),
     ],
-)  # fmt: skip
+)
 def test_an_edited_manifest_is_refused(saved, change, message):
     edit(change)
     with pytest.raises(TCompressError, match=message):
@@ -120,9 +128,9 @@ def test_a_failed_save_keeps_the_earlier_result(saved, monkeypatch, failure):
 
 @pytest.mark.parametrize("moves", [0, 1])
 def test_a_save_killed_while_files_move_leaves_the_whole_new_result(saved, monkeypatch, moves):
-    newer, replace, left = CifarResNet(20), Path.replace, iter(range(moves))
-    with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(Path, "replace", lambda self, target: (next(left), replace(self, target)))
+    newer, replace, left = CifarResNet(20), Path.replace, [None] * moves
+    with monkeypatch.context() as patch, pytest.raises(IndexError):
+        patch.setattr(Path, "replace", lambda self, target: (left.pop(), replace(self, target)))
         save(newer, "out")
     assert same_weights(load("out"), newer)
     save(saved, "out")

@@ -22,7 +22,7 @@ def test_evaluate_counts_as_by_hand():
     model, (images, labels) = small().train(), pictures(37)
     scores = small().requires_grad_(False)
     scores.load_state_dict(model.state_dict())
-    ranks = (scores(images) > scores(images)[range(37), labels][:, None]).sum(1)
+    ranks = (scores(images) > scores(images)[range(37), labels][:, None]).sum(1).numpy()
     found = evaluate(model, DataLoader(TensorDataset(images, labels), 8))
     assert (found.top1, found.top5) == pytest.approx((100 * (ranks < 1).sum() / 37, 100 * (ranks < 5).sum() / 37))
     assert found.samples == 37
@@ -30,7 +30,10 @@ def test_evaluate_counts_as_by_hand():
     assert Accuracy.of(81, 90, 263).interval == pytest.approx((25.53, 36.62), abs=0.01)  # Newcombe 1998, table II
 
 
-@pytest.mark.parametrize(("data", "message"), [([torch.zeros(2, 3, 12, 12)], "needs labels"), ([(torch.zeros(1, 3, 12, 12), torch.tensor([6]))], "label 6")])  # fmt: skip
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [([torch.zeros(2, 3, 12, 12)], "needs labels"), ([(torch.zeros(1, 3, 12, 12), torch.tensor([6]))], "label 6")],
+)
 def test_evaluate_refuses(data, message):
     with pytest.raises(TCompressError, match=message):
         evaluate(small(), data)
@@ -38,7 +41,7 @@ def test_evaluate_refuses(data, message):
 
 @pytest.mark.parametrize("method", ["auto", "cp", "tucker", "tt", "svd", "spatial"])
 def test_default_settings_recover_every_format(method):
-    model = compress(trained(), method, params=12).model
+    model = compress(trained(), method, params=7).model
     before = evaluate(model, UNSEEN).top1
     history = finetune(model, DataLoader(TensorDataset(*pictures(640, 3)), 16), teacher=trained(), epochs=2)
     assert history[-1]["loss"] < history[0]["loss"]
@@ -133,7 +136,16 @@ def in_processes():
 
 
 def test_two_processes_agree_with_one():
-    python("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", __file__, "shared", check=True)  # fmt: skip
+    python(
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        __file__,
+        "shared",
+        check=True,
+    )
     weights, accuracy = in_processes()
     for rank in (0, 1):
         theirs, top1, samples = torch.load(f"rank{rank}.pt")

@@ -86,7 +86,7 @@ def _alternate(tensor: Tensor, size: float, factors: list[Tensor], ridge: float,
         if best.error is None or error < best.error:
             best, best.error = current, error
         momentum = min(0.9, 0.3 + 0.7 * momentum) if error < before else 0.0
-        floor = _LAST_RIDGE * error**2
+        floor = _LAST_RIDGE * error**2 if ridge else 0.0
         settled = settled + 1 if abs(before - error) < tol and ridge <= max(2 * floor, tol * error) else 0
         if settled == 2 or error < 8 * epsilon:
             break

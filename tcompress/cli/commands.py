@@ -145,7 +145,6 @@ def evaluate(
 @app.command()
 def benchmark(
     model: f.Model,
-    teacher: Annotated[str | None, Option("--original", help="[default: the original of a saved folder]")] = None,
     runtime: f.RuntimeName = None,
     latency_batch: Annotated[int | None, Option("--batch-size", "--latency-batch", help="[default: 1]")] = None,
     threads: f.Threads = None,
@@ -155,7 +154,7 @@ def benchmark(
     input_size: f.InputSize = None,
     device: f.Device = None,
 ) -> None:
-    """Measure latency, throughput, memory and size, beside the original."""
+    """Measure latency, throughput, memory and size, beside the dense architecture."""
     settings = f.experiment(locals(), {"compress": {}})
     from .. import experiment
 

@@ -8,10 +8,12 @@ from torch import nn
 from ..batches import Batch
 from ..config import Compression, Experiment
 from ..latency import Bench
+from ..layers import Factorised
 from ..pipeline.describe import figures_of
 from ..placement import Placement
 from ..report.rows import amount
 from ..report.tables import text_table
+from ..surgery import to_dense
 from ..training import evaluate
 from ..training.processes import join, rank_and_count
 from .workspace import Workspace
@@ -27,7 +29,9 @@ def evaluation(settings: Experiment) -> str | None:
 
 def benchmark(settings: Experiment, seconds: float) -> str:
     space, where = Workspace(settings), settings.compress or Compression()
-    models = ({"original": space.teacher} if space.teacher else {}) | {settings.model: space.model}
+    # Time and memory do not depend on the weights' values, so the original's architecture is enough.
+    compressed = any(isinstance(each, Factorised) for each in space.model.modules())
+    models = ({"original": to_dense(space.model)} if compressed else {}) | {settings.model: space.model}
     batch = where.latency_batch or 1
     bench = Bench(where.runtime, space.device, batch, where.threads)
     timings, rows = bench.compare(list(models.values()), space.example, seconds), []
@@ -40,8 +44,7 @@ def benchmark(settings: Experiment, seconds: float) -> str:
             amount(figures.macs or 0),
         ])  # fmt: skip
     headings = ["model", "latency in ms (quartiles)", "speed-up", "samples/s", "peak memory", "file size", "MACs"]
-    note = "" if space.teacher else " To compare with an original, give --original MODEL."
-    return f"{text_table(headings, rows)}\n\n{bench}. Peak memory is of PyTorch's tensors, weights included.{note}"
+    return f"{text_table(headings, rows)}\n\n{bench}. Peak memory is of PyTorch's tensors, weights included."
 
 
 @torch.no_grad()

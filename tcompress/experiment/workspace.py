@@ -105,20 +105,22 @@ class Workspace:
 
     @cached_property
     def teacher(self) -> nn.Module | None:
-        """The named one; for a saved folder, the library model that it was compressed from."""
-        settings = self.settings
-        if settings.teacher:
-            return self.open(Experiment(model=settings.teacher))
-        config = Path(settings.model).expanduser() / CONFIG
-        if not config.is_file():
+        """The named one; for a saved folder that is not compressed further, the model that it was made from."""
+        if self.settings.teacher:
+            return self.open(Experiment(model=self.settings.teacher))
+        earlier, seen = self.settings, set()
+        while (config := Path(earlier.model).expanduser() / CONFIG).is_file() and config not in seen:
+            if earlier.all_stages[0].compress:
+                break
+            seen.add(config)
+            earlier = Experiment.checked(read_document(config), config)
+        # A folder never makes tcompress import code.
+        is_code = ":" in earlier.model.removeprefix("timm:").removeprefix("hf:")
+        if not seen or is_code or earlier.adapt or not earlier.all_stages[0].compress:
             return None
-        earlier = Experiment.checked(read_document(config), config)
-        compressed = any(stage.compress for stage in earlier.all_stages)
-        if not compressed or earlier.adapt or ":" in earlier.model.removeprefix("timm:").removeprefix("hf:"):
-            return None  # a folder never makes tcompress import code
         try:
             return self.open(earlier)
         except TCompressError as error:
             raise TCompressError(
-                f"The original of {settings.model} is not at hand; name it with --teacher. {error}"
+                f"Cannot open the original of {self.settings.model}; give --teacher. {error}"
             ) from error

@@ -80,9 +80,6 @@ class Study:
         counts = " or ".join(f"{self.surveys(format)[0].rank_count} as {format}" for format in formats)
         raise TCompressError(f"Layer {self.site.name!r} got ranks {ranks}; the number it takes is {counts}.")
 
-    def unweighted(self) -> "Study":
-        return Study(self.site, Metric({}), self.seed)
-
     def option(self, choice: Choice) -> Options:
         """A choice that was made elsewhere, so that its error is of no interest."""
         return Options(choice.format, np.array([choice.ranks]), np.zeros(1), self.cost(self.structure(choice)))

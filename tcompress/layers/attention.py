@@ -33,7 +33,7 @@ class Attention(nn.Module):
             layer: Any = stock_layer(Geometry("linear", weight.shape[1], len(weight)), bias is not None, weight)
             if bias is not None:
                 layer.bias.copy_(bias)
-            self.add_module(name, layer.requires_grad_(weight.requires_grad))
+            self.add_module(name, layer.requires_grad_(next(packed.parameters()).requires_grad))
         self.out_proj: Any = packed.out_proj
         self.train(packed.training)
 

@@ -54,7 +54,7 @@ class Chooser:
         trials, estimates = {}, {}
         for name in self.planner.free:
             study = self.planner.study(name)
-            if choice := choices.get(name) or self.planner.typical_choice(name):
+            if study.site.replayable and (choice := choices.get(name) or self.planner.typical_choice(name)):
                 trials[name] = subject.place.lay_out(study.build(choice, _TRIAL_SWEEPS))
                 estimates[name] = study.felt_error(trials[name])
         batches, sites = samples.placed(samples.fit[:_MEASURED_BATCHES]), list(subject.sites.values())

@@ -90,11 +90,12 @@ class Compressor:
         batch = settings.latency_batch or (len(subject.example) if subject.example else 1)
         return Chooser(planner, Bench(settings.runtime, subject.device, batch, settings.threads))
 
-    def check(self, settings: Compression) -> None:
+    def check(self, settings: Compression) -> Chooser:
         """Refuse what can be refused before any long work."""
         chooser = self._chooser(settings, True)
         if settings.max_drop:
             check_judges(chooser.subject.judges, settings.max_drop)
+        return chooser
 
     def plan(self, settings: Compression) -> tuple[Plan, Report]:
         """Without fitting."""
@@ -112,8 +113,7 @@ class Compressor:
 
     def run(self, settings: Compression) -> Result:
         start = time.perf_counter()
-        self.check(settings)
-        chooser, notes = self._chooser(settings, True), list(self.notes)
+        chooser, notes = self.check(settings), list(self.notes)
         subject = chooser.subject
         if settings.max_drop:
             fitted, finding = smallest_within(chooser, settings.budgets, settings.max_drop)

@@ -1,9 +1,11 @@
 """From settings to a format and ranks for each layer."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from ..allocation import Menu, allocate, at_prices, spent
 from ..config import Compression
@@ -11,6 +13,7 @@ from ..errors import TCompressError, suggestion
 from ..formats import FORMATS, Choice, formats_for
 from ..formats.study import Options, Study
 from ..latency.layer_times import RANK_STEP as TIMED_RANK_STEP
+from ..metric import Metric
 from ..plan import DENSE, LayerPlan, Plan
 from ..runtime import progress
 from .subject import Subject
@@ -44,8 +47,8 @@ class Planner:
         if settings.macs or settings.latency:
             subject.one_sample()
 
-    def study(self, name: str, calibrated: bool | None = None) -> Study:
-        return self.subject.study(self.subject.sites[name], self.calibrated if calibrated is None else calibrated)
+    def study(self, name: str) -> Study:
+        return self.subject.study(self.subject.sites[name], self.calibrated)
 
     def _formats(self, name: str) -> list[str]:
         return [each.name for each in formats_for(self.settings.method, self.subject.sites[name].geometry)]
@@ -79,11 +82,18 @@ class Planner:
             raise TCompressError(f"Layer {name!r} was given ranks, but cannot be replaced: {self.reasons[name]}.")
         return given
 
-    def fixed(self, calibrated: bool | None = None) -> Choices:
+    def _unweighted(self, name: str) -> Study:
+        """With no metric, so that it costs nothing to make; a mean stands for the bias that calibration adds."""
+        site = self.subject.sites[name]
+        centred = self.calibrated and site.geometry.kind != "embedding"
+        return Study(site, Metric({}, torch.zeros(()) if centred else None), self.subject.seed)
+
+    @cached_property
+    def fixed(self) -> Choices:
+        """What the user chose. VBMF models the noise in the weights themselves, which a metric would distort."""
         choices = {}
         for name, (formats, ranks) in self._given.items():
-            # VBMF models the noise in the weights themselves, which a metric would distort.
-            study = self.study(name, calibrated) if ranks else self.study(name, False).unweighted()
+            study = self._unweighted(name)
             choice = study.by_hand(formats, ranks)
             if ranks or study.saves(study.cost(study.structure(choice))):
                 choices[name] = choice
@@ -92,12 +102,12 @@ class Planner:
         return choices
 
     def check_reachable(self) -> None:
-        """Refuse a budget that even rank 1 everywhere would miss. Only shapes are used."""
-        fixed = self.fixed(calibrated=False)
+        """Refuse a budget that even rank 1 everywhere would miss."""
+        fixed = self.fixed
         for budget in _NOUNS.keys() & self.settings.budgets.keys():
             total = least = getattr(self.subject, budget)
             for name in [*fixed, *self.free]:
-                study = self.study(name, False)
+                study = self._unweighted(name)
                 if name in fixed:
                     costs = [study.cost(study.structure(fixed[name]))]
                 else:
@@ -151,7 +161,7 @@ class Planner:
 
     def within(self, budgets: Mapping[str, float], timing: Timing | None = None) -> Choices | None:
         """The least estimated error that meets all budgets; None if nothing does."""
-        kinds, fixed = list(budgets), self.fixed()
+        kinds, fixed = list(budgets), self.fixed
         now = np.ones(len(kinds))
         for name, choice in fixed.items():
             study = self.study(name)
@@ -171,14 +181,14 @@ class Planner:
     def at_rates(self, rates: Mapping[str, float]) -> Choices:
         """With no budget: take each saving whose error is below the rate times its share of the model's cost."""
         if not self.free:
-            return self.fixed()
+            return self.fixed
         kinds = [kind for kind in rates if getattr(self.subject, kind)]
         menus, offers = self._menus(kinds, _RANK_STEP, None)
-        return self.fixed() | self._chosen(offers, at_prices(menus, np.array([rates[kind] for kind in kinds])))
+        return self.fixed | self._chosen(offers, at_prices(menus, np.array([rates[kind] for kind in kinds])))
 
     def fastest(self, timing: Timing) -> Choices:
         menus, offers = self._menus(["latency"], TIMED_RANK_STEP, timing)
-        return self.fixed() | self._chosen(offers, [int(menu.costs.argmin()) for menu in menus])
+        return self.fixed | self._chosen(offers, [int(menu.costs.argmin()) for menu in menus])
 
     def typical_choice(self, name: str) -> Choice | None:
         """The option with the least error among those that keep about half of the layer's parameters."""

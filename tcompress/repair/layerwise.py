@@ -34,7 +34,7 @@ def repair_in_order(
     views: int,
 ) -> None:
     """`sites` are the replaced ones, in running order."""
-    sites = [site for site in sites if len(site.calls) == 1 and site.geometry.kind != "embedding"]
+    sites = [site for site in sites if len(site.calls) == 1 and site.replayable and site.geometry.kind != "embedding"]
     with ExitStack() as stack:
         stack.enter_context(pausing(original, sites, before=False))
         stack.enter_context(pausing(model, sites, before=True))

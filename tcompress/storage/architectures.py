@@ -33,8 +33,9 @@ class _Uninitialised(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _INITIALISERS:
-            return args[0] if args else kwargs["tensor"]
+        target = args[0] if args else (kwargs or {}).get("tensor")
+        if name in _INITIALISERS and isinstance(target, nn.Parameter):
+            return target
         self.left -= name == "empty"
         if self.left < 0:
             raise ValueError("it has far more layers than there are saved tensors")

@@ -23,6 +23,7 @@ class Site:
     geometry: Geometry
     calls: list[Call] = field(default_factory=list)
     tail: Tail = field(default_factory=Tail)
+    replayable: bool = True  # its input alone decides its output, which an `output_size` argument would change
     reason: str | None = None  # why it stays as it is
 
     @property
@@ -54,7 +55,7 @@ def find_sites(model: nn.Module, example: Batch | None) -> tuple[list[Site], dic
         return list(sites.values()), unknown
     trace = Trace(model, {name: site.geometry for name, site in sites.items()}, example)
     for name, site in sites.items():
-        site.calls = trace.calls.get(name, [])
+        site.calls, site.replayable = trace.calls.get(name, []), name not in trace.given_more
         if name in trace.read_outside:
             site.reason = site.reason or "another module reads its weight"
         elif not site.calls:

@@ -45,6 +45,7 @@ class Trace(TorchFunctionMode):
         self.outputs: dict[str, tuple[int, Value]] = {}
         self.runs: dict[str, int] = defaultdict(int)  # all modules
         self.read_outside: set[str] = set()
+        self.given_more: set[str] = set()  # than their input
         self._owners = {id(each): name for name in layers for each in model.get_submodule(name).parameters()}
         self._values = WeakIdKeyDictionary()
         self._running: list[str] = []
@@ -76,6 +77,8 @@ class Trace(TorchFunctionMode):
         self._sight(output, name, "output")
         if name in self.layers:
             self.calls[name].append(self.layers[name].call(first_input(args, kwargs), output))
+            if len(args) + len(kwargs) > 1:
+                self.given_more.add(name)
             self.outputs[name] = self._time, self._value(output)
 
     def __torch_function__(

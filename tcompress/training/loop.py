@@ -20,7 +20,7 @@ from ..surgery import clone, unwrapped
 from .checkpoint import Checkpoint
 from .feed import Share, feed_of
 from .objective import Loss, Objective, optimiser_for, schedule
-from .processes import join, on_first, rank_and_count, summed
+from .processes import join, on_first, rank_and_count, summed, take_from_first
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 _SMALLEST_BATCH_FOR_STATISTICS = 16
@@ -96,9 +96,9 @@ class _Run:
         if teacher is not None:
             teacher = self.place.lay_out(teacher.to(self.place.device, self.place.dtype))
         self.objective = Objective(model, teacher, loss, settings.distill, self.place(first))
-        self.augments = (
-            settings.augment and is_images(first) and not (self.objective.dense_labels or self.objective.regresses)
-        )
+        # Masks, boxes and coordinates would no longer match a picture that has moved.
+        classes = isinstance(first.labels, Tensor) and first.labels.ndim == 1 and not first.labels.is_floating_point()
+        self.augments = settings.augment and is_images(first) and (first.labels is None or classes)
         self.tracks_statistics = len(first) >= _SMALLEST_BATCH_FOR_STATISTICS
         self.batches = self.feed.steps()
         self.steps = settings.epochs * math.ceil(self.batches / settings.accumulate)
@@ -190,6 +190,7 @@ class _Run:
     @torch.no_grad()
     def _judge(self, train_loss: float | None, seconds: float) -> None:
         self.model.eval()
+        take_from_first(self.model.buffers())
         totals = torch.zeros(3, dtype=torch.float64)
         for batch in (self.place(share.batch) for share in self.feed.checking() if share.weight):
             totals += len(batch) * torch.tensor(self._measures(batch))

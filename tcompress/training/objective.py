@@ -39,7 +39,6 @@ class Objective:
         # Targets with the output's shape are regressed on, unless they are class probabilities.
         self.regresses = isinstance(labels, Tensor) and labels.is_floating_point() and not _probabilities(labels)
         self.classifies = labels is not None and not self.regresses and loss is None
-        self.dense_labels = isinstance(labels, Tensor) and labels.ndim > 2
         if self.regresses and loss is None and labels.numel() != tensors_of(output)[0].numel():
             raise TCompressError(
                 f"Labels of shape {tuple(labels.shape)} fit neither classes nor the output; give `loss`."
@@ -69,7 +68,11 @@ class Objective:
 
 
 def _probabilities(labels: Tensor) -> bool:
-    return labels.ndim > 1 and bool((labels >= 0).all() and ((labels.sum(-1) - 1).abs() < 1e-3).all())
+    return (
+        labels.ndim > 1
+        and labels.shape[-1] > 1
+        and bool((labels >= 0).all() and ((labels.sum(-1) - 1).abs() < 1e-3).all())
+    )
 
 
 def optimiser_for(model: nn.Module, settings: Training, steps: int) -> torch.optim.Optimizer:

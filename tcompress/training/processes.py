@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -30,6 +30,11 @@ def summed(tensor: Tensor) -> Tensor:
     if rank_and_count()[1] > 1:
         distributed.all_reduce(tensor)
     return tensor
+
+
+def take_from_first(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors if rank_and_count()[1] > 1 else ():
+        distributed.broadcast(tensor, 0)
 
 
 def on_first(work: Callable[[], Value]) -> Value:
