@@ -115,6 +115,17 @@ def test_any_convolution_equals_its_dense_twin(data):
     assert relative(new(x.to(dtype)), dense_twin(layer.double(), new)(x.to(dtype).double())) < tolerance
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_batch_in_pieces_gives_the_same_output(monkeypatch, layout):
+    new, x = replaced(nn.Conv2d(8, 12, 3, 2), "cp", 4).model, torch.randn(5, 8, 9, 9).to(memory_format=layout)
+    expected, calls = new(x), []
+    monkeypatch.setattr("tcompress.layers.chain._PIECE_BYTES", 2 * 4 * 4 * 81)
+    new.parts[0].register_forward_hook(lambda *given: calls.append(1))
+    with torch.no_grad():
+        torch.testing.assert_close(new(x), expected, check_stride=True)
+    assert len(calls) == 3
+
+
 def test_a_transposed_layer_takes_an_output_size():
     layer, x = nn.ConvTranspose2d(6, 6, 3, 2, 1), torch.randn(1, 6, 5, 5)
     new = replaced(layer, "tt", 4).model

@@ -12,6 +12,8 @@ from .base import Factorised
 from .geometry import Call, Cost, Geometry
 from .stock import kernel_of
 
+_PIECE_BYTES = 8 << 20
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -97,9 +99,31 @@ def _restricted(geometry: Geometry, axes: set[int]) -> Geometry:
 
 class ChainLayer(Factorised):
     def forward(self, input: Tensor) -> Tensor:
+        size = self._piece_size(input)
+        if size is None:
+            return self._through(input)
+        first = self._through(input[:size])
+        layout = torch.channels_last if first.ndim == 4 and not first.is_contiguous() else torch.contiguous_format
+        output = torch.empty(len(input), *first.shape[1:], dtype=first.dtype, device="cpu", memory_format=layout)
+        output[:size] = first
+        for start in range(size, len(input), size):
+            output[start : start + size] = self._through(input[start : start + size])
+        return output
+
+    def _through(self, input: Tensor) -> Tensor:
         for part in self._modules.values():
             input = part(input)  # type: ignore[misc]
         return input
+
+    def _piece_size(self, input: Tensor) -> int | None:
+        """In eager inference on a CPU, a large batch goes through in pieces whose activations stay in the cache."""
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_grad_enabled():
+            return None
+        if type(input) is not Tensor or not (input.is_cpu and input.ndim == len(self.geometry.kernel) + 2 > 2):
+            return None
+        widest = self.geometry.groups * max(stage.outputs for stage in self.structure.stages[:-1])
+        size = max(1, _PIECE_BYTES // max(1, input.element_size() * widest * math.prod(input.shape[2:])))
+        return size if size < len(input) else None
 
     def kernel(self) -> Tensor:
         first, *rest = self.parts

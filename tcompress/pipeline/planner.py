@@ -23,8 +23,8 @@ Choices = dict[str, Choice]
 Timing = Callable[[Study, Options], np.ndarray]
 
 _RANK_STEP, _MOST_OVERSHOOT = 8, 1.02
-# Among candidates of about equal error, writing an activation between stages counts like this many MACs.
-_MACS_PER_ACTIVATION = 6
+# When candidates are compared, an activation between stages counts like some MACs, and like more beyond the cache.
+_MACS_PER_ACTIVATION, _MACS_PER_UNCACHED, _CACHED_ACTIVATIONS = 6, 50, 4_000_000
 _NOUNS = {"params": "parameters", "macs": "MACs"}
 
 
@@ -135,12 +135,20 @@ class Planner:
             for options in offers[-1]:
                 errors.append(options.errors * self.weights.get(name, 1))
                 costs.append(np.stack([self._change(kind, study, options, timing) for kind in kinds], 1))
-                traffic = options.cost.traffic - study.site.cost.traffic + np.zeros(len(options.errors))
-                slowness.append(
-                    traffic * (0 if timing or not self.subject.macs else _MACS_PER_ACTIVATION / self.subject.macs)
-                )
+                slowness.append(np.zeros(len(options.errors)) + (0 if timing else self._slowness(study, options)))
             menus.append(Menu(*map(np.concatenate, (errors, costs, slowness))))
         return menus, offers
+
+    def _slowness(self, study: Study, options: Options) -> np.ndarray | float:
+        """A fixed model of the time that MACs do not show, as a share of the model's MACs."""
+        if not (self.subject.example and self.subject.macs):
+            return 0.0
+        cached = _CACHED_ACTIVATIONS * len(self.subject.example)
+        before, after = (
+            _MACS_PER_ACTIVATION * traffic + _MACS_PER_UNCACHED * np.maximum(traffic - cached, 0)
+            for traffic in (study.site.cost.traffic, options.cost.traffic)
+        )
+        return (after - before) / self.subject.macs
 
     def _change(self, kind: str, study: Study, options: Options, timing: Timing | None) -> np.ndarray:
         if kind == "latency" and timing:
