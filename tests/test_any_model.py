@@ -159,6 +159,9 @@ def test_hugging_face_models_with_dict_batches(name, method):
     assert result.report.decomposed.macs == macs(result.model, **one)
     save(result.model, "out")
     assert torch.equal(load("out")(**one)[0], result.model(**one)[0])
+    dense = to_dense(result.model)
+    assert [type(each) for each in dense.modules()] == [type(each) for each in model.modules()]
+    assert relative(dense(**one)[0], result.model(**one)[0]) < 1e-4
 
 
 def test_a_failure_part_way_leaves_the_model_as_it_was(monkeypatch):

@@ -48,6 +48,9 @@ def test_a_timm_model_reloads():
     model = compress(timm.create_model("test_resnet", num_classes=4).eval(), "svd", params=1.5).model
     save(model, "out")
     assert same_weights(load("out"), model)
+    assert json.loads(Path("out/tcompress.json").read_text())["preprocessing"]["mean"] == [
+        *model.pretrained_cfg["mean"]
+    ]
 
 
 def test_an_altered_library_model_is_not_mistaken_for_the_plain_one():
@@ -64,8 +67,18 @@ def test_own_class_with_added_biases_also_as_dense():
         save(each, "out")
         assert same_weights(load("out", model=blank), each)
     assert blank[2].bias is None
+    save(model, "out")
+    blank.load_state_dict(to_dense(load("out", model=blank)).state_dict())
+    torch.testing.assert_close(blank(pictures(4)[0]), model(pictures(4)[0]), atol=1e-4, rtol=0)
     with pytest.raises(TCompressError, match="do not fit"):
         load("out", model=nn.Sequential(nn.Linear(2, 2)))
+
+
+def test_an_added_bias_with_no_norm_to_take_it_is_saved_with_the_dense_model():
+    model = nn.Sequential(nn.Linear(32, 32, bias=False))
+    dense = to_dense(compress(model, params=2, data=3 + torch.randn(200, 32)).model)
+    save(dense, "out")
+    assert torch.equal(load("out", model=model)[0].bias, dense[0].bias)
 
 
 def test_format_version_1_still_opens():

@@ -103,6 +103,7 @@ class _Runner:
             if not any(stage.compress or stage.finetune for stage in settings.all_stages):
                 raise TCompressError("The experiment does nothing: add `compress`, `finetune` or `stages`.")
             has_teacher = self.space.teacher is not None
+            self.space.eval_data  # noqa: B018 - opening it checks it
             if settings.adapt:
                 self.space.training_data(settings.adapt, False)
             for stage in settings.all_stages:

@@ -20,6 +20,7 @@ from ..runtime import pick_device, seeded
 from ..sources import Source, open_data, open_model
 from ..sources.datasets import check_data, has_validation_split
 from ..sources.factories import is_factory
+from ..sources.images import ImageFiles
 from ..storage import notes_of
 
 CONFIG = "config.yaml"
@@ -82,6 +83,8 @@ class Workspace:
         source = self._source(text, "val", self.outputs)
         if source.no_labels and self.settings.eval_data:
             raise TCompressError(source.no_labels)
+        if isinstance(source.data, ImageFiles):
+            source.data.check()
         return self.loader(source.data, 16)
 
     def loader(self, data: Any, batch_size: int) -> Any:

@@ -118,6 +118,7 @@ class Study:
         layer_type = structure.layer_type(self.geometry)
         layer = layer_type(self.geometry, structure, choice.format, choice.ranks, self.bias, kernels)
         layer.balance()
+        layer.bias_norm = self.site.bias_norm
         if layer.bias is not None:
             layer.bias.add_(self.site.layer.bias if self.site.has_bias else 0)
             layer.bias.add_(self._mean_error(layer))

@@ -30,6 +30,9 @@ class WeightInfo(NamedTuple):
 class Factorised(nn.Module):
     """A layer that runs as smaller stock layers, its children "0", "1" and so on."""
 
+    # The sibling BatchNorm that could take over a bias which the dense layer did not have.
+    bias_norm: str | None = None
+
     def __init__(
         self,
         geometry: Geometry,

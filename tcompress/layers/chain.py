@@ -39,7 +39,7 @@ class Chain:
         parts: list[Geometry] = []
         for inputs, stage, axes in self._walk(geometry):
             part = _restricted(geometry, axes) if geometry.kernel else geometry
-            if parts and not geometry.kernel:
+            if not geometry.kernel and (parts or geometry.kind == "linear"):
                 part = Geometry("linear", inputs, stage.outputs)
             if stage.depthwise:
                 parts.append(replace(part, inputs=1, outputs=1, groups=geometry.groups * inputs))

@@ -38,6 +38,7 @@ class Geometry:
     output_padding: tuple[int, ...] = ()
     padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
     padding_idx: int | None = None
+    stored_transposed: bool = False  # the dense layer is Hugging Face's Conv1D
 
     @property
     def shape(self) -> tuple[int, ...]:

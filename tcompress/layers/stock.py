@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import import_extra
 from .geometry import Geometry
 
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -23,7 +24,7 @@ def geometry_of(layer: Any) -> Geometry | None:
     if type(layer) in _LINEARS:
         return Geometry("linear", layer.in_features, layer.out_features)
     if _stored_transposed(layer):
-        return Geometry("linear", *layer.weight.shape)
+        return Geometry("linear", layer.nx, layer.nf, stored_transposed=True)
     if type(layer) is nn.Embedding:
         return Geometry("embedding", layer.num_embeddings, layer.embedding_dim, padding_idx=layer.padding_idx)
     if type(layer) in (*_CONVS, *_TRANSPOSED):
@@ -61,6 +62,9 @@ def stock_layer(geometry: Geometry, bias: bool, kernel: Tensor | None = None) ->
     layer: nn.Module
     if geometry.kind == "embedding":
         layer = nn.Embedding(inputs, outputs, geometry.padding_idx, _weight=torch.empty(inputs, outputs, device="meta"))
+    elif geometry.stored_transposed:
+        with torch.device("meta"):
+            layer = import_extra("transformers.pytorch_utils", "hf").Conv1D(outputs, inputs)
     elif geometry.kind == "linear":
         layer = nn.Linear(inputs, outputs, bias, device="meta")
     else:

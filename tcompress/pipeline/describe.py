@@ -1,5 +1,6 @@
 """Measuring a compression for its report."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -111,13 +112,13 @@ class Reporter:
             if same
             else [subject.deployed(x) for x in ({}, fit.layers)]
         )
-        if eval_data is not None:
-            add_scores(figures, score(models, eval_data, subject.reader))
-            report.compared_on = "the evaluation data"
-            return
-        held_out = [Batch(batch.args, batch.kwargs) for batch in subject.samples.held_out]
+        held_out = [] if eval_data is not None else [Batch(each.args, each.kwargs) for each in subject.samples.held_out]
         try:
-            add_scores(figures, score(models, held_out, subject.reader))
-        except TCompressError:  # such as a detector's boxes, which do not line up
+            add_scores(figures, score(models, held_out or eval_data, subject.reader))
+        except TCompressError as error:  # the compressed model is still worth having
+            report.notes.append(f"The models could not be scored. {error}")
+            if not held_out:
+                warnings.warn(report.notes[-1], stacklevel=5)
             return
-        report.compared_on = f"{sum(map(len, held_out))} held-out calibration samples"
+        count = sum(map(len, held_out))
+        report.compared_on = f"{count} held-out calibration samples" if held_out else "the evaluation data"

@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -73,13 +75,31 @@ class ImageFiles(Dataset[Any]):
         return len(self.files)
 
     def __getitem__(self, index: int) -> Any:
-        try:
-            with Image.open(self.files[index]) as image:
-                ImageOps.exif_transpose(image, in_place=True)
-                tensor = self.transform(image)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise TCompressError(f"Cannot read the image {self.files[index]}: {first_line(error)}") from None
+        with _opened(self.files[index]) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            tensor = self.transform(image)
         return tensor if self.labels is None else (tensor, torch.tensor(self.labels[index]))
+
+    def check(self) -> None:
+        """Find a damaged file now, and not after the long work."""
+
+        def decode(files: list[Path]) -> None:
+            for file in files:
+                with _opened(file) as image:
+                    image.draft(None, (1, 1))  # a JPEG decodes much faster at its smallest scale
+                    image.load()
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(decode, (self.files[start : start + 256] for start in range(0, len(self), 256))))
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(file) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise TCompressError(f"Cannot read the image {file}: {first_line(error)}") from None
 
 
 def folder_labels(folder: Path, files: list[Path], outputs: int, classes: list[str] | None) -> list[int]:

@@ -31,15 +31,16 @@ def open_model(settings: Experiment) -> nn.Module:
     if Path(text).expanduser().is_dir() and text.lower() not in _known_names():
         if weights:
             raise TCompressError(f"{text} is a saved folder with its own weights; leave out `weights`.")
-        model, preprocessing = load(text), None
+        model = load(text)
+        preprocessing = _published_preprocessing(notes_of(model).architecture)
     elif scheme.lower() == "timm":
-        model, preprocessing = _from_timm(name, not weights, settings.num_classes)
+        model, preprocessing = _from_timm(name, not weights, settings.num_classes), None
     elif scheme.lower() == "hf":
         model, preprocessing = _from_transformers(name, not weights)
     elif is_factory(text):
         model, preprocessing = unwrapped(call_factory(text, num_classes=settings.num_classes)), None
     else:
-        model, preprocessing = _by_name(text.lower(), not weights, settings.num_classes or _classes_in(tensors))
+        model, preprocessing = _by_name(text.lower(), not weights, settings.num_classes, tensors)
     if tensors:
         load_strictly(model, tensors, path)
     elif path:
@@ -56,9 +57,11 @@ def _known_names() -> list[str]:
     return [*torchvision.models.list_models(), *DEPTHS]
 
 
-def _classes_in(tensors: dict[str, Tensor] | None) -> int | None:
-    heads = [value for key, value in (tensors or {}).items() if key.split(".")[-2:-1] in (["fc"], ["linear"])]
-    return len(heads[-1]) if heads else None
+def _classes_in(tensors: dict[str, Tensor], architecture: Architecture) -> int | None:
+    """The length of the checkpoint's last tensor, where that is not the architecture's own."""
+    key, own = list(skeleton(architecture).state_dict().items())[-1]
+    sizes = [len(value) for name, value in tensors.items() if f".{name}".endswith(f".{key}") and value.ndim]
+    return sizes[0] if sizes and sizes[0] != len(own) else None
 
 
 @contextmanager
@@ -73,37 +76,46 @@ def _downloading(what: str) -> Iterator[None]:
         ) from error
 
 
-def _by_name(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Preprocessing]:
+def _by_name(
+    name: str, pretrained: bool, num_classes: int | None, checkpoint: dict[str, Tensor] | None
+) -> tuple[nn.Module, Preprocessing | None]:
     import torchvision
 
-    options = {"num_classes": num_classes} if num_classes else {}
     if name not in _known_names():
         raise TCompressError(
             f"Unknown model {name!r}. {suggestion(name, _known_names())} A model is a torchvision name, "
             "timm:NAME, hf:REPO, file.py:factory, package.module:factory or a saved folder."
         )
-    architecture = Architecture(library="cifar" if name in DEPTHS else "torchvision", name=name, options=options)
-    if name in DEPTHS:
-        if pretrained:
-            raise TCompressError(f"{name} has no published weights: give --weights FILE, or --weights random.")
-        model, preprocessing = build(architecture), Preprocessing(input_size=(3, 32, 32), crop=1)
+    architecture = Architecture(library="cifar" if name in DEPTHS else "torchvision", name=name)
+    if num_classes := num_classes or (checkpoint and _classes_in(checkpoint, architecture)) or None:
+        architecture.options = {"num_classes": num_classes}
+    if not pretrained:
+        model = build(architecture)
+    elif name in DEPTHS:
+        raise TCompressError(f"{name} has no published weights: give --weights FILE, or --weights random.")
+    elif name.startswith(("vgg", "resnet")):
+        model = skeleton(architecture)
+        load_strictly(model, _mirrored_weights(name), f"timm/{name}.tv_in1k")
     else:
-        published = torchvision.models.get_model_weights(name)
-        published = getattr(published, "IMAGENET1K_V1", published.DEFAULT)
-        preprocessing = _of_transform(published.transforms())
-        if not pretrained:
-            model = build(architecture)
-        elif name.startswith(("vgg", "resnet")):
-            model = skeleton(architecture)
-            load_strictly(model, _mirrored_weights(name), f"timm/{name}.tv_in1k")
-        else:
-            with _downloading(f"torchvision's weights for {name}"):
-                model = torchvision.models.get_model(name, weights=published, **options)
+        with _downloading(f"torchvision's weights for {name}"):
+            model = torchvision.models.get_model(name, weights=_published_weights(name), **architecture.options)
     notes_of(model, create=True).keep(architecture=architecture)
-    return model, preprocessing
+    return model, _published_preprocessing(architecture)
 
 
-def _of_transform(transform: Any) -> Preprocessing:
+def _published_weights(name: str) -> Any:
+    import torchvision
+
+    versions = torchvision.models.get_model_weights(name)
+    return getattr(versions, "IMAGENET1K_V1", versions.DEFAULT)
+
+
+def _published_preprocessing(architecture: Architecture | None) -> Preprocessing | None:
+    if architecture is None or architecture.library not in ("cifar", "torchvision"):
+        return None
+    if architecture.library == "cifar":
+        return Preprocessing(input_size=(3, 32, 32), crop=1)
+    transform = _published_weights(architecture.name).transforms()
     if not hasattr(transform, "crop_size"):
         return Preprocessing() if hasattr(transform, "mean") else Preprocessing(mean=(0,), std=(1,), crop=1)
     side = transform.crop_size[0]
@@ -131,16 +143,13 @@ def _mirrored_weights(name: str) -> dict[str, Tensor]:
     return tensors
 
 
-def _from_timm(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Preprocessing]:
+def _from_timm(name: str, pretrained: bool, num_classes: int | None) -> nn.Module:
     import timm
 
     if not timm.is_model(name):
         raise TCompressError(f"timm has no model {name!r}. {suggestion(name, timm.list_models())}")
     with _downloading(f"timm's {name}"):
-        model = timm.create_model(name, pretrained=pretrained, num_classes=num_classes)
-    config = timm.data.resolve_model_data_config(model)
-    settings = {key: config[key] for key in ("input_size", "mean", "std", "interpolation")}
-    return model, Preprocessing(crop=min(1, config["crop_pct"]), **settings)
+        return timm.create_model(name, pretrained=pretrained, num_classes=num_classes)
 
 
 def _from_transformers(repository: str, pretrained: bool) -> tuple[nn.Module, Preprocessing | None]:

@@ -30,17 +30,20 @@ class SavedLayer(Schema):
     format: str
     ranks: Ranks
     bias: bool
+    bias_norm: str | None = None
     geometry: Geometry
     structure: Chain | Train
 
     @classmethod
     def of(cls, layer: Factorised) -> "SavedLayer":
-        settings = {name: getattr(layer, name) for name in ("format", "ranks", "geometry", "structure")}
+        settings = {name: getattr(layer, name) for name in ("format", "ranks", "bias_norm", "geometry", "structure")}
         return cls(bias=layer.bias is not None, **settings)
 
     def empty(self) -> Factorised:
         layer_type = self.structure.layer_type(self.geometry)
-        return layer_type(self.geometry, self.structure, self.format, self.ranks, self.bias)
+        layer = layer_type(self.geometry, self.structure, self.format, self.ranks, self.bias)
+        layer.bias_norm = self.bias_norm
+        return layer
 
 
 class Manifest(Schema):
@@ -74,10 +77,16 @@ class Notes:
     """What travels with a model in memory, as plain data, so that copies and pickles of it need no tcompress."""
 
     content: dict[str, Any]
+    timm_config: dict[str, Any]
 
     @property
     def preprocessing(self) -> Preprocessing | None:
-        return Preprocessing(**self.content["preprocessing"]) if self.content.get("preprocessing") else None
+        if self.content.get("preprocessing"):
+            return Preprocessing(**self.content["preprocessing"])
+        keys = ("input_size", "mean", "std", "interpolation")
+        if not self.timm_config.keys() >= {*keys, "crop_pct"}:
+            return None
+        return Preprocessing(crop=min(1, self.timm_config["crop_pct"]), **{key: self.timm_config[key] for key in keys})
 
     @property
     def architecture(self) -> Architecture | None:
@@ -88,4 +97,5 @@ class Notes:
 
 
 def notes_of(model: nn.Module, create: bool = False) -> Notes:
-    return Notes(vars(model).setdefault("_tcompress_notes", {}) if create else vars(model).get("_tcompress_notes", {}))
+    attributes = vars(model) if create else dict(vars(model))
+    return Notes(attributes.setdefault("_tcompress_notes", {}), attributes.get("pretrained_cfg") or {})

@@ -31,6 +31,14 @@ class Site:
         return getattr(self.layer, "bias", None) is not None
 
     @property
+    def bias_norm(self) -> str | None:
+        """See `Factorised.bias_norm`."""
+        if self.has_bias or not (self.tail.norm and self.tail.owns_norm):
+            return getattr(self.layer, "bias_norm", None)
+        parent, _, norm = self.tail.norm.rpartition(".")
+        return norm if parent == self.name.rpartition(".")[0] else None
+
+    @property
     def cost(self) -> Cost:
         whole = Chain((Stage(self.geometry.outputs, self.geometry.axes),))
         structure = self.layer.structure if isinstance(self.layer, Factorised) else whole

@@ -81,7 +81,7 @@ def install(model: nn.Module, replacements: Mapping[str, nn.Module]) -> nn.Modul
 def to_dense(model: nn.Module) -> nn.Module:
     """A copy in the original architecture, with each factorised layer multiplied out.
 
-    A bias that compression added to a bias-free layer stays, since the outputs depend on it.
+    A bias that calibration added moves into the BatchNorm after the layer; without one, it stays.
     """
     model = clone(unwrapped(model))
     for kind in (Factorised, Attention):
@@ -90,5 +90,16 @@ def to_dense(model: nn.Module) -> nn.Module:
         }
         for old, new in found.items():
             new.requires_grad_(any(parameter.requires_grad for parameter in old.parameters()))
+        _absorb_added_biases(model, found)
         model = _exchange(model, found)
     return model
+
+
+@torch.no_grad()
+def _absorb_added_biases(model: nn.Module, dense_for: Mapping[nn.Module, Any]) -> None:
+    for parent in model.modules():
+        for child in parent.children():
+            norm: Any = parent._modules.get(getattr(child, "bias_norm", None) or "")
+            if isinstance(norm, nn.modules.batchnorm._BatchNorm) and dense_for[child].bias is not None:
+                norm.running_mean -= dense_for[child].bias
+                dense_for[child].bias = None
