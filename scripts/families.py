@@ -21,7 +21,7 @@ from tcompress.outputs import tensors_of
 MODELS = [
     *("alexnet", "convnext_tiny", "densenet121", "efficientnet_b0", "efficientnet_v2_s", "googlenet", "inception_v3"),
     *("maxvit_t", "mnasnet0_5", "mobilenet_v2", "mobilenet_v3_small", "regnet_y_400mf", "resnet18", "resnext50_32x4d"),
-    *("wide_resnet50_2", "shufflenet_v2_x0_5", "squeezenet1_1", "swin_t", "swin_v2_t", "vgg11_bn", "vit_b_32"),
+    *("shufflenet_v2_x0_5", "squeezenet1_1", "swin_t", "swin_v2_t", "vgg11_bn", "vit_b_32"),
     *("lraspp_mobilenet_v3_large", "fasterrcnn_mobilenet_v3_large_320_fpn", "r3d_18"),
     *("timm:convnext_atto", "timm:deit_tiny_patch16_224", "timm:tf_efficientnet_b0", "timm:ghostnet_100"),
     *("timm:levit_128s", "timm:gmlp_ti16_224", "timm:mobilevit_xxs", "timm:poolformer_s12", "timm:repvgg_a0"),

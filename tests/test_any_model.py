@@ -9,6 +9,7 @@ from nets import macs, params, relative, same_weights, trained
 from timm.layers import Conv2dSame
 from torch import nn
 from torchvision.models import SwinTransformer
+from torchvision.models.video.resnet import Conv3DSimple
 
 from tcompress import compress, load, save, to_dense
 from tcompress.layers import Attention
@@ -65,6 +66,10 @@ def test_layers_that_cannot_gain_or_are_subclassed_stay():
     plan = compress(model, params=1.2).plan
     assert "depthwise" in plan["1"].reason
     assert "Conv2dSame" in plan["2"].reason
+
+
+def test_a_subclass_that_only_constructs_is_replaced():
+    assert compress(Conv3DSimple(8, 8), params=2).plan[""].ranks
 
 
 def test_a_transposed_layer_called_with_a_size():

@@ -10,8 +10,9 @@ from .geometry import Geometry
 
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_LINEARS = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
-STOCK_TYPES = (*_CONVS, *_TRANSPOSED, *_LINEARS, nn.Embedding)
+STOCK_TYPES = (*_CONVS, *_TRANSPOSED, nn.Linear, nn.Embedding)
+_CONSTRUCTING = {"__init__", "reset_parameters", "__module__", "__doc__", "__annotations__"}
+_CONSTRUCTING |= {"__firstlineno__", "__static_attributes__"}
 
 
 def _stored_transposed(layer: nn.Module) -> bool:
@@ -19,15 +20,26 @@ def _stored_transposed(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
 
 
+def _base_type(layer: nn.Module) -> type:
+    """The layer's type, looking past subclasses that only construct it: any other may compute something else."""
+    for kind in type(layer).__mro__:
+        added = (value for name, value in vars(kind).items() if name not in _CONSTRUCTING)
+        if kind in STOCK_TYPES or not all(isinstance(value, staticmethod) for value in added):
+            break
+    own = {name for name, _ in (*layer.named_parameters(), *layer.named_buffers())} if kind in STOCK_TYPES else set()
+    return kind if kind is type(layer) or own <= {"weight", "bias"} else type(layer)
+
+
 def geometry_of(layer: Any) -> Geometry | None:
-    """None unless the type is exactly one we know: a subclass may compute something else."""
-    if type(layer) in _LINEARS:
+    """None for a layer that is not known."""
+    kind = _base_type(layer)
+    if kind is nn.Linear:
         return Geometry("linear", layer.in_features, layer.out_features)
     if _stored_transposed(layer):
         return Geometry("linear", layer.nx, layer.nf, stored_transposed=True)
-    if type(layer) is nn.Embedding:
+    if kind is nn.Embedding:
         return Geometry("embedding", layer.num_embeddings, layer.embedding_dim, padding_idx=layer.padding_idx)
-    if type(layer) in (*_CONVS, *_TRANSPOSED):
+    if kind in (*_CONVS, *_TRANSPOSED):
         return Geometry(
             "transposed" if layer.transposed else "conv",
             layer.in_channels // layer.groups,

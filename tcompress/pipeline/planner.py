@@ -133,10 +133,10 @@ class Planner:
             offers.append(self._offered(name, step))
             errors, costs, slowness = [np.zeros(1)], [np.zeros((1, len(kinds)))], [np.zeros(1)]
             for options in offers[-1]:
-                errors.append(options.errors * self.weights.get(name, 1))
+                errors.append(options.errors * self.weights.get(name, 1) * _ruin(options.errors / (study.energy or 1)))
                 costs.append(np.stack([self._change(kind, study, options, timing) for kind in kinds], 1))
                 slowness.append(np.zeros(len(options.errors)) + (0 if timing else self._slowness(study, options)))
-            menus.append(Menu(*map(np.concatenate, (errors, costs, slowness))))
+            menus.append(Menu(np.concatenate(errors), np.concatenate(costs), np.concatenate(slowness)))
         return menus, offers
 
     def _slowness(self, study: Study, options: Options) -> np.ndarray | float:
@@ -226,3 +226,8 @@ class Planner:
                 else LayerPlan(reason=self.reasons.get(name, unchosen))
             )
         return Plan(layers=layers)
+
+
+def _ruin(lost: np.ndarray) -> np.ndarray:
+    """Estimates level off as a layer loses everything, but the harm does not: nothing after it can recover."""
+    return np.maximum(1, 0.3 / np.maximum(1 - lost, 0.01))
