@@ -117,18 +117,12 @@ def test_truncated_svd_keeps_small_singular_values_in_single_precision(shape):
     torch.testing.assert_close(algebra.truncated_svd(matrix.float(), 45)[1].double(), values[:45], rtol=0.01, atol=0)
 
 
-def test_cp_components_stay_bounded_where_plain_als_lets_them_cancel():
-    tensor = 0.05 * noise(6, 6, 6)
-    tensor[0, 0, 1] = tensor[0, 1, 0] = tensor[1, 0, 0] = 1
-
-    def plain(sweeps):
-        found = decomposition.parafac(
-            tensor.numpy(), 2, sweeps, "random", normalize_factors=True, tol=0, random_state=0
-        )
-        return (found.weights**2).sum()
-
-    assert plain(3000) > 1.5 * plain(600)
-    assert algebra.cp_als(tensor, 2, 3000, 0).weights.norm() < 1.05 * algebra.cp_als(tensor, 2, 600, 0).weights.norm()
+def test_cp_fits_better_than_plain_als_with_smaller_components():
+    tensor = noise(24, 24, 3, 3)
+    ours = algebra.cp_als(tensor, 40)
+    plain = decomposition.parafac(tensor.numpy(), 40, init="random", normalize_factors=True, random_state=0)
+    assert ours.error < relative(torch.tensor(plain.to_tensor()), tensor)
+    assert ours.weights.square().sum() < 0.8 * (plain.weights**2).sum()
 
 
 def test_hopm_is_stationary_and_exact_on_a_matrix():
