@@ -61,6 +61,12 @@ def test_solvers_recover_a_planted_tensor(shape):
         assert found.error < 1e-6
 
 
+def test_cp_does_not_collapse_onto_the_largest_component_in_many_modes():
+    truth = planted((8,) * 6, 4)
+    truth.weights = 0.6 ** torch.arange(4.0).double()
+    assert algebra.cp_als(truth.to_tensor(), 4).error < 1e-3
+
+
 def test_cp_finds_the_planted_factors_themselves():
     truth = planted((9, 8, 7), 4)
     assert algebra.kruskal_condition(truth.factors)

@@ -10,7 +10,7 @@ from ..errors import TCompressError
 from .factored import CPTensor, checked_indices
 from .inputs import Array, as_tensor, checked_rank, norm, solver_input
 
-_PIECE_ENTRIES, _START_STEPS = 1 << 21, 12
+_PIECE_ENTRIES, _START_STEPS, _ROUND_SWEEPS = 1 << 21, 12, 15
 
 
 def cp_complete(
@@ -41,7 +41,8 @@ def cp_complete(
     generator = torch.Generator().manual_seed(seed)
     # At this spread the entries start with the values' unit variance.
     spread = rank ** (-0.5 / len(shape))
-    slices = [_Slices(rows, values, mode, length, 2 * rank) for mode, length in enumerate(shape)]
+    spare = rank // 2 + 1
+    slices = [_Slices(rows, values, mode, length, rank + spare) for mode, length in enumerate(shape)]
     slices.sort(key=lambda each: each.length)  # the start knows least about short modes
 
     def descend(factors: list[Tensor], tol: float, sweeps: int) -> CPTensor:
@@ -57,12 +58,22 @@ def cp_complete(
                 break
         return model
 
-    # Spare components find what would otherwise be missed in a local minimum; the smallest are then dropped.
-    starts = [_start(rows, values, shape, mode, 2 * rank, generator) * spread for mode in range(len(shape))]
-    wide = descend(starts, max(tol, 3e-3), max_iter // 2)
-    kept = torch.stack([factor.norm(dim=0) for factor in wide.factors]).prod(0).topk(rank).indices
-    model = descend([factor[:, kept] for factor in wide.factors], tol, max_iter - wide.sweeps)
-    return CPTensor(model.weights * scale, model.factors, error=model.error, sweeps=wide.sweeps + model.sweeps)
+    # Each round adds spare components for what is still unexplained, then drops the smallest; one alone can miss some.
+    best, sweeps = CPTensor(values.new_ones(0), [values.new_ones(length, 0) for length in shape], error=math.inf), 0
+    while sweeps < max_iter:
+        rest, added = values - best.predict(rows), rank + spare - len(best.weights)
+        level = float(rest.square().mean().sqrt()) or 1
+        starts = (_start(rows, rest / level, shape, mode, added, generator) for mode in range(len(shape)))
+        new_spread = spread * level ** (1 / len(shape))
+        wide = [torch.cat([old, new_spread * new], 1) for old, new in zip(best.factors, starts, strict=True)]
+        widened = descend(wide, max(tol, 1e-2), _ROUND_SWEEPS)
+        kept = torch.stack([factor.norm(dim=0) for factor in widened.factors]).prod(0).topk(rank).indices
+        model = descend([factor[:, kept] for factor in widened.factors], tol, _ROUND_SWEEPS)
+        sweeps, gain = sweeps + widened.sweeps + model.sweeps, (best.error or 0) / (model.error or 1e-30)
+        best = model if gain > 1 else best
+        if gain < 1.05:
+            break
+    return CPTensor(best.weights * scale, best.factors, error=best.error, sweeps=sweeps)
 
 
 def _start(

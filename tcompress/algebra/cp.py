@@ -27,7 +27,7 @@ def cp_als(
     restarts: int = 1,
     init: CPTensor | None = None,
 ) -> CPTensor:
-    """CP by extrapolated alternating least squares under a fading ridge; the best of `restarts` random starts.
+    """CP by extrapolated alternating least squares under a fading ridge; the best of `restarts` runs.
 
     A run ends when a sweep changes the relative error by less than `tol`. `init` may have any rank: its largest
     components start the run. The result has unit columns and descending weights.
@@ -40,13 +40,17 @@ def cp_als(
         raise TCompressError(f"`init` has shape {init.shape}, but the tensor has {tuple(tensor.shape)}.")
     generator = torch.Generator().manual_seed(seed)
     runs = []
-    for _ in range(restarts):
+    for restart in range(restarts):
         factors = [torch.randn(length, rank, generator=generator).to(tensor) for length in tensor.shape]
+        known = []
         if init is not None:
-            largest = init.weights.abs().argsort(descending=True)[:rank]
-            for factor, given in zip(factors, init.factors, strict=True):
-                factor[:, : len(largest)] = given[:, largest]
-        ridge = _FIRST_RIDGE if init is None else _WARM_RIDGE
+            known = [factor[:, init.weights.abs().argsort(descending=True)[:rank]] for factor in init.factors]
+        elif restart == 0 and rank <= min(tensor.shape):
+            # In many modes a random start barely overlaps the tensor, and all its columns chase one component.
+            known = hosvd(tensor, rank).factors
+        for factor, given in zip(factors, known, strict=False):
+            factor[:, : given.shape[1]] = given
+        ridge = _WARM_RIDGE if known else _FIRST_RIDGE
         runs.append(_alternate(tensor, size or 1, [_unit(factor) for factor in factors], ridge, max_iter, tol))
     return min(runs, key=lambda run: run.error or 0)
 
