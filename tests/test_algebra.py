@@ -90,6 +90,14 @@ def test_errors_are_no_worse_than_tensorlys_and_reported_truly():
         np.testing.assert_allclose(type(ours).from_tensorly(theirs).to_tensor(), theirs.to_tensor(), atol=1e-10)
 
 
+@pytest.mark.parametrize("level", [0, 1])
+def test_hooi_on_a_long_first_mode(level):
+    tensor = planted((90, 9, 8), 3).to_tensor() + level * noise(90, 9, 8)
+    found = algebra.hooi(tensor, 3)
+    assert found.error == pytest.approx(relative(found.to_tensor(), tensor), abs=1e-7)
+    assert found.error <= 1.001 * algebra.hosvd(tensor, 3).error + 1e-7
+
+
 def test_tt_matrix_agrees_with_tensorly():
     matrix = noise(24, 18)
     theirs = decomposition.tensor_train_matrix(matrix.numpy().reshape(2, 3, 4, 3, 3, 2), [1, 4, 4, 1])

@@ -68,6 +68,12 @@ def test_layers_that_cannot_gain_or_are_subclassed_stay():
     assert "Conv2dSame" in plan["2"].reason
 
 
+def test_wide_groups_before_a_norm_after_the_thread_count_was_set():
+    torch.set_num_threads(torch.get_num_threads())  # which breaks MKL's batched LU
+    model = nn.Sequential(nn.Conv2d(512, 512, 1, groups=2), nn.BatchNorm2d(512)).eval()
+    assert compress(model, params=2).plan["0"].ranks
+
+
 def test_a_subclass_that_only_constructs_is_replaced():
     assert compress(Conv3DSimple(8, 8), params=2).plan[""].ranks
 

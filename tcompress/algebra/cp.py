@@ -10,7 +10,7 @@ from ..errors import TCompressError
 from .factored import CPTensor, balanced_cut
 from .inputs import Array, checked_rank, norm, solver_input
 from .ops import khatri_rao
-from .tucker import hosvd
+from .tucker import hooi, hosvd
 
 # For a tensor and columns of unit norm. The ridge keeps components from growing and cancelling each other.
 _FIRST_RIDGE, _LAST_RIDGE, _RIDGE_DECAY = 0.1, 1e-3, 0.6
@@ -47,7 +47,7 @@ def cp_als(
             known = [factor[:, init.weights.abs().argsort(descending=True)[:rank]] for factor in init.factors]
         elif restart == 0 and rank <= min(tensor.shape):
             # In many modes a random start barely overlaps the tensor, and all its columns chase one component.
-            known = hosvd(tensor, rank).factors
+            known = hooi(tensor, rank, max_iter=1).factors
         for factor, given in zip(factors, known, strict=False):
             factor[:, : given.shape[1]] = given
         ridge = _WARM_RIDGE if known else _FIRST_RIDGE

@@ -12,6 +12,8 @@ from .inputs import Array, check_ranks_or_error, checked_mode, checked_rank, nor
 from .ops import mode_dot, multi_mode_dot, unfold
 from .svd import mode_basis
 
+_OVERSAMPLING, _SKETCH_SAVING = 6, 8
+
 
 def hosvd(
     tensor: Array,
@@ -50,11 +52,12 @@ def hooi(
 ) -> TuckerTensor:
     """Higher-order orthogonal iteration from the HOSVD, until a sweep lowers the error by under `tol` of itself."""
     tensor, size = solver_input(tensor)
-    result = hosvd(tensor, ranks, modes)
-    factors, chosen = result.factors, result.modes
     # Below this, an error taken from the core's norm is rounding.
     floor = 10 * math.sqrt(torch.finfo(tensor.dtype).eps)
-    error = result.error or 0.0
+    result = _sketched(tensor, size, ranks) if modes is None else None
+    if result is None or not (result.error or 0) > floor:
+        result = hosvd(tensor, ranks, modes)
+    factors, chosen, error = result.factors, result.modes, result.error or 0.0
     while result.sweeps < max_iter and error > floor:
         projected = tensor
         for position, mode in enumerate(chosen):
@@ -66,6 +69,20 @@ def hooi(
         result = TuckerTensor(projected, factors, chosen, error=error, sweeps=result.sweeps + 1)
         if previous - error < tol * error:
             break
+    return result
+
+
+def _sketched(tensor: Tensor, size: float, ranks: int | Sequence[int]) -> TuckerTensor | None:
+    """The HOSVD within a random range finder's subspaces, where these are far cheaper than a Gram matrix."""
+    wanted = feasible_ranks(tensor.shape, ranks, range(tensor.ndim))
+    if len(tensor) < _SKETCH_SAVING * (wanted[0] + _OVERSAMPLING) or not size:
+        return None
+    # Once the first mode has shrunk, the others cost little.
+    matrix, generator = tensor.flatten(1), torch.Generator().manual_seed(0)
+    probes = torch.randn(wanted[0] + _OVERSAMPLING, len(tensor), generator=generator).to(tensor)
+    basis = torch.linalg.qr(matrix @ (probes @ matrix).div_(size).T).Q
+    result = hosvd(mode_dot(tensor, basis, 0, transpose=True), wanted)
+    result.factors[0], result.error = basis @ result.factors[0], math.sqrt(max(1 - (norm(result.core) / size) ** 2, 0))
     return result
 
 

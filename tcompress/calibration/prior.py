@@ -66,5 +66,5 @@ def _input_mean(site: Site, model: nn.Module, kernel: Tensor, scale: Tensor) -> 
         system = sums.mT @ sums
         diagonal = system.diagonal(dim1=1, dim2=2)
         diagonal.add_(0.03 * diagonal.mean() + 1e-30)
-        mean += torch.linalg.solve(system, sums.mT @ (target - sums @ mean))
+        mean += torch.cholesky_solve(sums.mT @ (target - sums @ mean), torch.linalg.cholesky(system))
     return mean[..., 0] / mean.square().mean().sqrt().clamp_min(1e-30)

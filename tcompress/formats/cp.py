@@ -12,10 +12,11 @@ from ..algebra.inputs import norm
 from ..layers import Chain, Geometry, Stage
 from .base import Format, Ranks, rank_grid
 
-# The error curve is drawn through short fits at these shares of the rank where nothing is saved any more.
+# The error curve is drawn through short fits at these shares of the largest rank.
 _PROBED_SHARES, _PROBE_SWEEPS = (1 / 32, 1 / 8, 1 / 4, 1 / 2), 8
 # A full fit reaches about this power of a short fit's relative error.
 _FULL_FIT_POWER = 1.08
+_MOST_OFFERED = 2304  # a sweep grows with the cube of the rank
 
 
 class CP(Format):
@@ -52,11 +53,12 @@ class CP(Format):
 
     @property
     def _probed_ranks(self) -> list[int]:
-        return sorted({max(1, round(share * self._break_even)) for share in _PROBED_SHARES})
+        return sorted({max(1, round(share * self._largest_rank)) for share in _PROBED_SHARES})
 
     @property
-    def _break_even(self) -> int:
-        return max(1, self._tensor.numel() // sum(self._tensor.shape))
+    def _largest_rank(self) -> int:
+        """Where nothing is saved any more, or fitting takes too long."""
+        return min(_MOST_OFFERED, max(1, self._tensor.numel() // sum(self._tensor.shape)))
 
     @cached_property
     def _curve(self) -> tuple[list[float], list[float]]:
@@ -66,10 +68,10 @@ class CP(Format):
             ranks.append(rank)
             logs.append(min(logs[-1], 2 * math.log(max(self._probe(rank).error or 0, 1e-7))))
         slope = (logs[-1] - logs[-2]) / (ranks[-1] - ranks[-2])
-        return [*ranks, ranks[-1] + self._break_even], [*logs, logs[-1] + slope * self._break_even]
+        return [*ranks, ranks[-1] + self._largest_rank], [*logs, logs[-1] + slope * self._largest_rank]
 
     def options(self, step: int) -> tuple[np.ndarray, np.ndarray]:
-        ranks = rank_grid(self._break_even, step)
+        ranks = rank_grid(self._largest_rank, step)
         return ranks[:, None], np.exp(_FULL_FIT_POWER * np.interp(ranks, *self._curve)) * norm(self._tensor) ** 2
 
     def factors(self, ranks: Ranks, sweeps: int) -> list[Tensor]:

@@ -3,7 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,8 +84,9 @@ class Bench:
     @contextmanager
     def _threads(self) -> Iterator[None]:
         before = torch.get_num_threads()
-        torch.set_num_threads(self.threads or before)
-        try:
+        # Setting the count, even to what it is, changes how MKL threads for the rest of the process.
+        with ExitStack() as stack:
+            if self.threads and self.threads != before:
+                stack.callback(torch.set_num_threads, before)
+                torch.set_num_threads(self.threads)
             yield
-        finally:
-            torch.set_num_threads(before)
