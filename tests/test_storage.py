@@ -44,8 +44,9 @@ def test_a_library_model_reloads_in_a_new_process_without_its_class():
     assert Path("out/model.safetensors").stat().st_size == pytest.approx(4 * params(model), rel=0.02)
 
 
-def test_a_timm_model_reloads():
-    model = compress(timm.create_model("test_resnet", num_classes=4).eval(), "svd", params=1.5).model
+@pytest.mark.parametrize(("name", "channels"), [("test_resnet", 1), ("tf_mobilenetv3_small_minimal_100", 3)])
+def test_a_timm_model_reloads(name, channels):
+    model = compress(timm.create_model(name, num_classes=4, in_chans=channels).eval(), "svd", params=1.5).model
     save(model, "out")
     assert same_weights(load("out"), model)
     assert json.loads(Path("out/tcompress.json").read_text())["preprocessing"]["mean"] == [

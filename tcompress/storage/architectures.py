@@ -104,7 +104,9 @@ def candidates(model: nn.Module) -> Iterator[Architecture]:
     elif kind.__module__.startswith("transformers."):
         yield Architecture(library="transformers", name=kind.__name__, options=model.config.to_dict())  # type: ignore
     elif kind.__module__.startswith("timm.") and (name := getattr(model, "pretrained_cfg", {}).get("architecture")):
-        options = {"num_classes": model.num_classes, "in_chans": geometries[0].inputs}
+        channels = next((each.shape[1] for each in model.parameters() if each.ndim == 4), 3)
+        yield Architecture(library="timm", name=name, options={"num_classes": model.num_classes})
+        options = {"num_classes": model.num_classes, "in_chans": channels}
         yield Architecture(library="timm", name=name, options=options)
     elif kind.__module__.startswith("torchvision.models."):
         import torchvision
