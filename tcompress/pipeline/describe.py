@@ -102,6 +102,10 @@ class Reporter:
         models = [self.subject.deployed(layers) for layers in ({}, fit.layers)]
         report.original.latency, report.decomposed.latency = bench.compare(models, example, seconds)
         report.bench = str(bench)
+        if (wanted := self.planner.settings.latency) and report.decomposed.latency.speedup < wanted:
+            report.notes.append(
+                f"The {wanted:g}x speed-up held when the ranks were chosen, but not in the last timing."
+            )
 
     def _score(self, report: Report, fit: Fit, model: nn.Module, eval_data: Any) -> None:
         subject, figures = self.subject, [report.original, report.decomposed]
