@@ -66,31 +66,32 @@ class Chooser:
         }
 
     @cached_property
-    def _clock(self) -> tuple[Bench, Runner, float, LayerTimes]:
+    def _clock(self) -> tuple[Runner, float, LayerTimes]:
+        """The original, its milliseconds, and its layers' times."""
         subject = self.subject
         original = self.bench.runner(subject.deployed({}), subject.one_sample())
         times = LayerTimes(self.bench, len(subject.one_sample()), dtype_of(subject.model), layout_of(subject.model))
-        return self.bench, original, self.bench.time([original], 1.0)[0].median, times
+        return original, self.bench.time([original], 1.0)[0].median, times
 
     def _time_change(self, study: Study, options: Options) -> np.ndarray:
-        _, _, whole, times = self._clock
+        _, whole, times = self._clock
         return self._pace * times.change(study, options) / whole
 
     def _on_the_clock(self, budgets: Mapping[str, float]) -> Choices:
         """Measure the whole model, and correct the layers' predicted savings until it is just fast enough."""
-        bench, original, _, _ = self._clock
+        bench, original = self.bench, self._clock[0]
         wanted, tried = budgets["latency"], []
         for _ in range(_LATENCY_ROUNDS):
-            choices = self._allocate({**budgets, "latency": wanted * _AIMED_MARGIN})
-            if exhausted := choices is None:
-                choices = self.planner.fastest(self._time_change)
-            stand_ins = {name: self.planner.study(name).stand_in(choice) for name, choice in (choices or {}).items()}
+            allocated = self._allocate({**budgets, "latency": wanted * _AIMED_MARGIN})
+            exhausted = allocated is None
+            choices = self.planner.fastest(self._time_change) if allocated is None else allocated
+            stand_ins = {name: self.planner.study(name).stand_in(choice) for name, choice in choices.items()}
             runner = bench.runner(self.subject.deployed(stand_ins), self.subject.one_sample())
             speedup = bench.time([original, runner], _LATENCY_SECONDS)[1].speedup
-            tried.append((speedup, choices or {}))
+            tried.append((speedup, choices))
             predicted = -sum(
                 float(self._time_change(self.planner.study(name), self.planner.study(name).option(choice))[0])
-                for name, choice in (choices or {}).items()
+                for name, choice in choices.items()
             )
             # Another budget may be what makes the model this fast.
             slack = predicted > 1 - 1 / (wanted * _MOST_MARGIN) and not exhausted

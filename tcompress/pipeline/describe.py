@@ -9,7 +9,6 @@ from torch import nn
 
 from ..batches import Batch
 from ..errors import TCompressError
-from ..latency import Bench
 from ..layers import Factorised
 from ..placement import Placement
 from ..report import Figures, LayerRow, Report
@@ -97,11 +96,10 @@ class Reporter:
             Placement.of(model)(example).try_on(model)
 
     def _time(self, report: Report, fit: Fit, example: Batch) -> None:
-        bench: Bench = self.bench
         seconds = _BUDGET_SECONDS if self.planner.settings.latency else QUICK_SECONDS
         models = [self.subject.deployed(layers) for layers in ({}, fit.layers)]
-        report.original.latency, report.decomposed.latency = bench.compare(models, example, seconds)
-        report.bench = str(bench)
+        report.original.latency, report.decomposed.latency = self.bench.compare(models, example, seconds)
+        report.bench = str(self.bench)
         if (wanted := self.planner.settings.latency) and report.decomposed.latency.speedup < wanted:
             report.notes.append(
                 f"The {wanted:g}x speed-up held when the ranks were chosen, but not in the last timing."
