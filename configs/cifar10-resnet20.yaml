@@ -4,11 +4,9 @@ model: resnet20
 weights: data/resnet20.pt
 data: cifar10  # downloaded on first use; a folder with train/ and test/ works too
 adapt:  # first tune the dense model, so that the comparison is fair if the checkpoint saw other copies of the images
-  epochs: 2
-  batch_size: 128
+  epochs: 3
 compress:
   macs: 3.6x
 finetune:
   epochs: 10
-  batch_size: 128
 output: results/cifar10-resnet20

@@ -4,7 +4,10 @@ python scripts/accuracy.py TABLE --train FOLDER --val FOLDER [--models resnet18 
 """
 
 import argparse
+import resource
 import time
+from functools import cached_property
+from pathlib import Path
 
 import torch
 from common import header, images, in_memory, pretrained, row, timed, unlabelled
@@ -12,6 +15,7 @@ from common import header, images, in_memory, pretrained, row, timed, unlabelled
 import tcompress
 from tcompress.config import Compression
 from tcompress.pipeline import Compressor
+from tcompress.report.plots import frontier
 
 EXAMPLE = torch.zeros(1, 3, 224, 224)
 METHODS = ("tucker", "cp", "tt", "svd", "spatial", "auto")
@@ -34,16 +38,22 @@ class Trial:
         self.name, self.model, self.effort = name, pretrained(name), arguments.effort
         self.train = unlabelled(images(arguments.train, self.model, "train"))
         self.val = in_memory(images(arguments.val, self.model))
-        self.original = tcompress.evaluate(self.model, self.val)
+        # Runs share one calibration, as in a sweep, so only the first one's time includes it.
+        self.shared = Compressor(self.model, self.train, None, EXAMPLE, 0, None)
+        self.curve = []
 
-    def rows(self, data, runs, label=""):
-        """The runs share one calibration, as in a sweep, so only the first one's time includes it."""
-        compressor = Compressor(self.model, data, None, EXAMPLE, 0, None)
+    @cached_property
+    def original(self):
+        return tcompress.evaluate(self.model, self.val)
+
+    def rows(self, compressor, runs, label=""):
         for settings in runs:
             start = time.perf_counter()
             result = compressor.run(Compression(effort=self.effort, **settings))
             seconds = time.perf_counter() - start
             accuracy, before, after = tcompress.evaluate(result.model, self.val), *result.report.columns.values()
+            if settings.keys() == {"macs"}:
+                self.curve.append((before.macs / after.macs, accuracy.top1))
             row(
                 self.name,
                 " ".join([*(f"{key}={value}" for key, value in settings.items()), label]),
@@ -52,22 +62,45 @@ class Trial:
                 self.original.top1 - accuracy.top1,
                 self.original.top5 - accuracy.top5,
                 round(seconds),
+                resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
                 ", ".join(f"{distance:.3f}" for distance in result.report.stages.values()),
             )
 
     def calibrated(self):
-        self.rows(self.train, CALIBRATED[self.name])
+        self.rows(self.shared, CALIBRATED[self.name])
+
+    def _given(self, data):
+        return Compressor(self.model, data, None, EXAMPLE, 0, None)
 
     def no_budget(self):
-        self.rows(None, [{"method": method} for method in METHODS])
+        self.rows(self._given(None), [{"method": method} for method in METHODS])
 
     def few_samples(self):
-        self.rows(None, [{"macs": 2}], "no data")
-        self.rows(
-            torch.utils.data.Subset(self.train, range(0, len(self.train), len(self.train) // 15)),
-            [{"macs": 2}],
-            "16 images",
-        )
+        self.rows(self._given(None), [{"macs": 2}], "no data")
+        some = torch.utils.data.Subset(self.train, range(0, len(self.train), len(self.train) // 15))
+        self.rows(self._given(some), [{"macs": 2}], f"{len(some)} images")
+
+    def tenfold(self):
+        """Run alone, so that the peak can be compared with that of the first `calibrated` row."""
+        self.rows(self._given(torch.utils.data.ConcatDataset([self.train] * 10)), CALIBRATED[self.name][:1], "tenfold")
+
+    def peers(self):
+        """After `calibrated`, whose rows it draws beside the peers'."""
+        from peers import PEERS, reduction, shrunk
+
+        lines = {"tcompress, 512 unlabelled images": list(self.curve)}
+        self.curve.clear()
+        self.rows(self._given(None), [{"macs": factor} for factor in (2, 3, 4)], "no data")
+        lines["tcompress, no data"] = self.curve
+        for name in PEERS:
+            lines[name] = []
+            for factor in (2, 3, 4):
+                model = shrunk(name, self.model, EXAMPLE, factor)
+                fewer, top1 = reduction(self.model, model, EXAMPLE), tcompress.evaluate(model, self.val).top1
+                lines[name].append((fewer, top1))
+                row(self.name, name, "", fewer, self.original.top1 - top1)
+        lines = {name: [(1, self.original.top1), *points] for name, points in lines.items()}
+        Path(f"{self.name}.svg").write_text(frontier("top-1 (%), no training", {"MACs": lines}))
 
     def passes(self):
         data = torch.stack([self.train[at] for at in range(512)])
@@ -80,15 +113,13 @@ class Trial:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="+", choices=["calibrated", "no_budget", "few_samples", "passes"])
+    parser.add_argument("tables", nargs="+", choices=["calibrated", "no_budget", "few_samples", "tenfold", "peers", "passes"])
     parser.add_argument("--train", required=True)
     parser.add_argument("--val", required=True)
     parser.add_argument("--models", nargs="+", default=list(CALIBRATED))
     parser.add_argument("--effort", default="default")
     arguments = parser.parse_args()
-    header(
-        "model", "settings", "× params", "× MACs", "top-1 lost", "top-5 lost", "seconds", "held-out distance by stage"
-    )
+    header("model", "settings", "× params", "× MACs", "top-1 lost", "top-5 lost", "seconds", "GB so far", "distances")
     for name in arguments.models:
         trial = Trial(name, arguments)
         for table in arguments.tables:

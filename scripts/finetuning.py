@@ -9,23 +9,16 @@ import itertools
 import math
 import time
 
-import tltorch
 import torch
-import torch_pruning
 from common import header, images, in_memory, pretrained, row, timed
+from peers import PEERS, reduction, shrunk
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 import tcompress
 from tcompress.augment import augmented
-from tcompress.batches import Batch
-from tcompress.surgery import count_macs
 
 BATCH, EXAMPLE = 64, torch.zeros(1, 3, 32, 32)
-
-
-def macs(model):
-    return count_macs(model, Batch((EXAMPLE,), {}))
 
 
 def bare_loop(model, data, rate, finished):
@@ -48,56 +41,28 @@ def trained_for(seconds, model, data, rate):
     return bare_loop(copy.deepcopy(model), data, rate, lambda _: (time.perf_counter() - start) / seconds)
 
 
-def blocks(model):
-    return [block for layer in (model.layer1, model.layer2, model.layer3) for block in layer]
-
-
-def tensorly_torch(model, share):
-    for block, name in itertools.product(blocks(model), ("conv1", "conv2")):
-        conv = getattr(block, name)
-        ranks = [max(1, round(share * size)) for size in conv.weight.shape[:2]] + [3, 3]
-        setattr(
-            block,
-            name,
-            tltorch.FactorizedConv.from_conv(conv, ranks, "factorized", "tucker", fixed_rank_modes="spatial"),
-        )
-    return model
-
-
-def pruned(model, share):
-    """The channels inside each block: the padded shortcuts fix the others."""
-    fixed = [model.conv1, model.linear, *(block.conv2 for block in blocks(model))]
-    importance = torch_pruning.importance.GroupMagnitudeImportance(p=2)
-    torch_pruning.pruner.BasePruner(model, EXAMPLE, importance, pruning_ratio=1 - share, ignored_layers=fixed).step()
-    return model
-
-
 def peers(original, train, test, seconds):
-    header("tool", "× MACs", "learning rate", "seconds", "top-1 lost")
-    before, choosing = tcompress.evaluate(original, test).top1, Subset(train, range(0, len(train), 25))
-    for name, shrink in (("TensorLy-Torch", tensorly_torch), ("Torch-Pruning", pruned)):
-        smaller = (shrink(copy.deepcopy(original), share / 100) for share in range(66, 0, -2))
-        model = next(each for each in smaller if macs(original) / macs(each) >= 1.95)
+    """Each peer's rate is chosen on training images that it did not learn from."""
+    header("tool", "× MACs", "learning rate", "seconds", "top-1 lost before training", "after")
+    order = torch.randperm(len(train)).tolist()
+    choosing, train = Subset(train, order[:2000]), Subset(train, order[2000:])
+    before = tcompress.evaluate(original, test).top1
+
+    def show(name, given, tuned, rate, taken):
+        lost = (before - tcompress.evaluate(each, test).top1 for each in (given, tuned))
+        row(name, reduction(original, given, EXAMPLE), rate, round(taken), *lost)
+
+    for name in PEERS:
+        model = shrunk(name, original, EXAMPLE, 2)
         tuned = {rate: trained_for(seconds, model, train, rate) for rate in (1e-3, 3e-3, 1e-2)}
-        rate = max(tuned, key=lambda rate: tcompress.evaluate(tuned[rate], choosing).top1)
-        row(
-            name,
-            macs(original) / macs(model),
-            f"{rate:g}",
-            seconds,
-            before - tcompress.evaluate(tuned[rate], test).top1,
-        )
-    model, order = tcompress.compress(original, macs=2, data=train).model, torch.randperm(len(train)).tolist()
-    pace, _ = timed(lambda: tcompress.finetune(copy.deepcopy(model), Subset(train, order[:2000]), original, epochs=1))
-    part = Subset(train, order[: int(2000 * seconds / pace)])
-    taken, _ = timed(lambda: tcompress.finetune(model, part, original, epochs=1))
-    row(
-        "tcompress",
-        macs(original) / macs(model),
-        "default",
-        round(taken),
-        before - tcompress.evaluate(model, test).top1,
-    )
+        scores = {rate: tcompress.evaluate(each, choosing).top1 for rate, each in tuned.items()}
+        rate = max(scores, key=scores.get)
+        show(name, model, tuned[rate], f"{rate:g}", seconds)
+    model = tcompress.compress(original, macs=2, data=train).model
+    pace, _ = timed(lambda: tcompress.finetune(copy.deepcopy(model), choosing, original, epochs=1))
+    tuned, part = copy.deepcopy(model), Subset(train, range(min(len(train), int(len(choosing) * seconds / pace))))
+    taken, _ = timed(lambda: tcompress.finetune(tuned, part, original, epochs=1))
+    show("tcompress", model, tuned, "default", taken)
 
 
 def throughput(model, train):

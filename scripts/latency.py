@@ -11,14 +11,13 @@ from pathlib import Path
 
 import onnxruntime
 import torch
-from common import header, images, in_memory, pretrained, row, unlabelled
+from accuracy import EXAMPLE, Trial
+from common import header, row
 from onnxruntime import quantization
 
 import tcompress
 from tcompress.config import Compression
-from tcompress.pipeline import Compressor
 
-EXAMPLE = torch.zeros(1, 3, 224, 224)
 BUDGETS = {
     "resnet18": [("onnxruntime", 1, 2)],
     "resnet50": [("onnxruntime", 1, 1.5)],
@@ -56,28 +55,20 @@ def speedup(functions, batch):
     return before / after
 
 
-def budgets(name, arguments):
-    model = pretrained(name)
-    val = in_memory(images(arguments.val, model))
-    compressor = Compressor(model, unlabelled(images(arguments.train, model, "train")), None, EXAMPLE, 0, None)
-    original = tcompress.evaluate(model, val).top1
-    for runtime, batch, factor in BUDGETS[name]:
-        result = compressor.run(
-            Compression(latency=factor, runtime=runtime, latency_batch=batch, effort=arguments.effort)
-        )
-        measured = speedup([runnable(each, runtime) for each in (model, result.model)], batch)
-        fewer, lost = (
-            result.report.original.macs / result.report.decomposed.macs,
-            original - tcompress.evaluate(result.model, val).top1,
-        )
-        row(name, runtime, batch, factor, measured, fewer, lost, round(result.report.seconds))
+def budgets(trial):
+    for runtime, batch, factor in BUDGETS[trial.name]:
+        settings = Compression(latency=factor, runtime=runtime, latency_batch=batch, effort=trial.effort)
+        result = trial.shared.run(settings)
+        measured = speedup([runnable(each, runtime) for each in (trial.model, result.model)], batch)
+        fewer = result.report.original.macs / result.report.decomposed.macs
+        lost = trial.original.top1 - tcompress.evaluate(result.model, trial.val).top1
+        row(trial.name, runtime, batch, factor, measured, fewer, lost, round(result.report.seconds))
 
 
-def macs(name, _):
-    model = pretrained(name)
-    models = model, tcompress.compress(model, macs=2, example_inputs=EXAMPLE).model
+def macs(trial):
+    models = trial.model, tcompress.compress(trial.model, macs=2, example_inputs=EXAMPLE).model
     pairs = [[runnable(each, runtime) for each in models] for runtime in ("torch", "onnxruntime")]
-    row(name, *(speedup(pair, batch) for pair in pairs for batch in (1, 16)))
+    row(trial.name, *(speedup(pair, batch) for pair in pairs for batch in (1, 16)))
 
 
 class Calibration(quantization.CalibrationDataReader):
@@ -88,12 +79,8 @@ class Calibration(quantization.CalibrationDataReader):
         return next(self.inputs, None)
 
 
-def int8(name, arguments):
-    model = pretrained(name)
-    train, (x, labels) = (
-        unlabelled(images(arguments.train, model, "train")),
-        in_memory(images(arguments.val, model)).tensors,
-    )
+def int8(trial):
+    name, model, train, (x, labels) = trial.name, trial.model, trial.train, trial.val.tensors
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{kind}.onnx") for kind in ("original", "compressed", "compressed-int8")]
         tcompress.export(model, paths[0], EXAMPLE)
@@ -117,12 +104,12 @@ TABLES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=TABLES)
-    parser.add_argument("--train")
-    parser.add_argument("--val")
+    parser.add_argument("--train", required=True)
+    parser.add_argument("--val", required=True)
     parser.add_argument("--models", nargs="+", default=list(BUDGETS))
     parser.add_argument("--effort", default="default")
     arguments = parser.parse_args()
     measure, headings = TABLES[arguments.table]
     header(*headings)
     for name in arguments.models:
-        measure(name, arguments)
+        measure(Trial(name, arguments))

@@ -33,6 +33,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise TCompressError(
-            f'This needs {module}. Install it from your tcompress clone with: pip install ".[{extra}]"'
-        ) from error
+        raise TCompressError(f'This needs {module}. Install it with: pip install "tcompress[{extra}]"') from error

@@ -1,60 +1,97 @@
-"""What an error in a kernel costs: one positive matrix per mode, estimated from samples."""
+"""What an error in a kernel costs: one positive matrix per mode."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-# A wider covariance is never formed: it is kept as rows, of which there are at most `_MOST_ROWS`.
-_WIDEST_GRAM, _MOST_ROWS = 4096, 2048
+Map = Callable[[Tensor], Tensor]
+_SPATIAL_DAMPING = 0.02
 
 
 @dataclass(frozen=True)
 class Weighting:
-    """Per group, the matrix SᵀS with S = (I + U·diag(gains)·Uᵀ)^½ · diag(scale). `directions` is U."""
+    """Per group, a matrix SᵀS. Here S is diag(scale); subclasses multiply that from the left."""
 
     scale: Tensor  # (groups, size)
-    directions: Tensor | None = None  # (groups, size, count), orthonormal
-    gains: Tensor | None = None  # (groups, count)
 
-    @classmethod
-    def of(cls, matrix: Tensor, floor: float) -> "Weighting":
-        """`matrix` + `floor` · I, for correlation matrices of shape (groups, size, size)."""
-        values, vectors = torch.linalg.eigh(matrix)
-        return cls(torch.full_like(values, math.sqrt(floor)), vectors, values.clamp_min(0) / floor)
+    @staticmethod
+    def of(matrix: Tensor, floor: float) -> "Weighting":
+        """`matrix` + `floor` · I, for matrices of shape (groups, size, size)."""
+        matrix = matrix.clone()
+        diagonal = matrix.diagonal(dim1=1, dim2=2).add_(floor)
+        root, failed = torch.linalg.cholesky_ex(matrix, upper=True)
+        # Only correlations that are rounding noise make it fail.
+        return Weighting(diagonal.clamp_min(floor).sqrt()) if failed.any() else Full(torch.ones_like(diagonal), root)
+
+    @staticmethod
+    def of_lags(correlations: Tensor) -> "Weighting":
+        """For positions along an axis, from the correlation at each distance."""
+        lags = torch.arange(len(correlations), device=correlations.device)
+        return Weighting.of(correlations[(lags[:, None] - lags).abs()][None], _SPATIAL_DAMPING)
 
     def times(self, factor: float | Tensor) -> "Weighting":
         return replace(self, scale=self.scale * factor**0.5)
 
-    def _bend(self, columns: Tensor, power: float) -> Tensor:
-        if self.directions is None or self.gains is None:
-            return columns
-        change = (1 + self.gains[..., None]) ** power - 1
-        directions = self.directions.expand(len(columns), -1, -1)
-        return torch.baddbmm(columns, directions, (directions.mT @ columns).mul_(change))
-
     def whiten(self, columns: Tensor) -> Tensor:
         """S · columns, for columns of shape (groups, size, count)."""
-        return self._bend(columns * self.scale[..., None], 0.5)
+        return columns * self.scale[..., None]
 
     def unwhiten(self, columns: Tensor) -> Tensor:
-        return self._bend(columns, -0.5) / self.scale[..., None]
+        return columns / self.scale[..., None]
 
-    def eigenmaps(self) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
+    def eigenmaps(self) -> tuple[Map, Map]:
         """Products with T and with Tᵀ, where TᵀT is the inverse. If all directions are known, T's rows follow them."""
-        if self.directions is None or self.gains is None or self.directions.shape[2] < self.scale.shape[1]:
-            return lambda columns: self._bend(columns / self.scale[..., None], -0.5), self.unwhiten
-        transposed = self.directions * (1 + self.gains[:, None]) ** -0.5 / self.scale[..., None]
-        if self.scale.shape[1] == 1:
-            return transposed.mul, transposed.mul
-        return transposed.squeeze(0).mT.matmul, transposed.squeeze(0).matmul
+        return self.unwhiten, self.unwhiten
 
     def diagonal(self) -> Tensor:
-        if self.directions is None or self.gains is None:
-            return self.scale.square()
-        return self.scale.square() * (1 + (self.directions.square() @ self.gains[..., None])[..., 0])
+        return self.scale.square()
+
+
+@dataclass(frozen=True)
+class Full(Weighting):
+    """S = root · diag(scale)."""
+
+    root: Tensor  # (groups, size, size), upper triangular
+
+    def whiten(self, columns: Tensor) -> Tensor:
+        return self.root @ super().whiten(columns)
+
+    def unwhiten(self, columns: Tensor) -> Tensor:
+        return super().unwhiten(torch.linalg.solve_triangular(self.root, columns, upper=True))
+
+    def eigenmaps(self) -> tuple[Map, Map]:
+        values, vectors = torch.linalg.eigh(self.root.mT @ self.root)
+        transposed = (vectors * values.clamp_min(1e-6)[:, None] ** -0.5 / self.scale[..., None]).squeeze(0)
+        return transposed.mT.matmul, transposed.matmul
+
+    def diagonal(self) -> Tensor:
+        return super().diagonal() * self.root.square().sum(1)
+
+
+@dataclass(frozen=True)
+class Spiked(Weighting):
+    """S = (I + U·diag(gains)·Uᵀ)^½ · diag(scale), for a few `directions` U in a wide space."""
+
+    directions: Tensor  # (groups, size, count), orthonormal
+    gains: Tensor  # (groups, count)
+
+    def _bend(self, columns: Tensor, power: float) -> Tensor:
+        change = (1 + self.gains[..., None]) ** power - 1
+        return torch.baddbmm(columns, self.directions, (self.directions.mT @ columns).mul_(change))
+
+    def whiten(self, columns: Tensor) -> Tensor:
+        return self._bend(super().whiten(columns), 0.5)
+
+    def unwhiten(self, columns: Tensor) -> Tensor:
+        return super().unwhiten(self._bend(columns, -0.5))
+
+    def eigenmaps(self) -> tuple[Map, Map]:
+        return lambda columns: self._bend(columns / self.scale[..., None], -0.5), self.unwhiten
+
+    def diagonal(self) -> Tensor:
+        return super().diagonal() * (1 + (self.directions.square() @ self.gains[..., None])[..., 0])
 
 
 @dataclass(frozen=True)
@@ -76,67 +113,7 @@ class Metric:
         return replace(self, modes={**self.modes, 1: self.modes[1].times(factor)})
 
 
-def along(tensor: Tensor, dim: int, change: Callable[[Tensor], Tensor]) -> Tensor:
+def along(tensor: Tensor, dim: int, change: Map) -> Tensor:
     """Apply a function of (groups, size, count) columns along one dimension."""
     moved = tensor.movedim(dim, 1)
     return change(moved.reshape(*moved.shape[:2], -1)).reshape(moved.shape).movedim(1, dim)
-
-
-class Moments:
-    """Running mean and second moment of rows of shape (groups, count, size), in bounded memory."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.rows: list[Tensor] = []
-        self.gram: Tensor | None = None
-
-    def add(self, rows: Tensor) -> None:
-        if not self.count:
-            # Sums are taken about the first mean, so that a large mean does not swamp the variance.
-            self.origin, self.total = rows.mean(1, keepdim=True), torch.zeros_like(rows[:, :1])
-        size = rows.shape[2]
-        if size > _WIDEST_GRAM and self.count >= _MOST_ROWS:
-            return
-        self.rows.append(rows - self.origin)
-        self.total += self.rows[-1].sum(1, keepdim=True)
-        self.count += rows.shape[1]
-        if size <= _WIDEST_GRAM and sum(each.shape[1] for each in self.rows) > size:
-            self._fold()
-
-    def _fold(self) -> None:
-        rows, self.rows = torch.cat(self.rows, 1), []
-        self.gram = rows.mT @ rows if self.gram is None else self.gram.baddbmm_(rows.mT, rows)
-
-    @property
-    def mean(self) -> Tensor:
-        return (self.origin + self.total / self.count)[:, 0]
-
-    def weighting(self, damping: float, centred: bool) -> Weighting:
-        """The second moment, with correlations shrunk by as much as sampling noise explains (Ledoit and Wolf)."""
-        shift, mean = self.total / self.count, self.mean[:, None]
-        if self.gram is None:
-            rows = (torch.cat(self.rows, 1) + (-shift if centred else self.origin)) / math.sqrt(self.count)
-            variance = rows.square().sum(1)
-        else:
-            if self.rows:
-                self._fold()
-            moment = self.gram / self.count - shift.mT @ shift + (0 if centred else mean.mT @ mean)
-            variance = moment.diagonal(dim1=1, dim2=2).clamp_min(0)
-        size, level = variance.shape[1], float(variance.mean())
-        if not 0 < level < math.inf:
-            return Weighting(torch.zeros_like(variance))
-        # With few rows, a channel that looks dead may only be rare.
-        floor = level * (damping + 4 / self.count)
-        scale = (variance + floor).sqrt()
-        if size == 1:
-            return Weighting(scale)
-        if self.gram is None:
-            directions, values, _ = torch.linalg.svd((rows / scale[:, None]).mT, full_matrices=False)
-            values = values.square()
-        else:
-            values, directions = torch.linalg.eigh(moment / (scale[:, None] * scale[..., None]))
-        diagonal = variance / scale.square()
-        noise = float(diagonal.sum(1).square().sum()) / self.count
-        signal = float(values.square().sum() - diagonal.square().sum())
-        shrinkage = min(1.0, damping + noise / max(signal, noise))
-        return Weighting(scale * math.sqrt(shrinkage), directions, values.clamp_min(0) * (1 - shrinkage) / shrinkage)

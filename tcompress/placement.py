@@ -13,6 +13,19 @@ from .runtime import device_of, dtype_of, in_mode
 Module = TypeVar("Module", bound=nn.Module)
 
 
+def layout_of(model: nn.Module) -> torch.memory_format:
+    usual = all(each.is_contiguous() for each in model.parameters() if each.ndim == 4)
+    return torch.contiguous_format if usual else torch.channels_last
+
+
+def lay_out(model: Module, layout: torch.memory_format) -> Module:
+    """Unlike `Module.to`, this also resets the strides of 1×1 kernels, from which PyTorch guesses the layout."""
+    for each in model.parameters():
+        if each.ndim == 4 and each.stride() != torch.empty_like(each, device="meta", memory_format=layout).stride():
+            each.data = torch.empty_like(each, memory_format=layout).copy_(each.data)
+    return model
+
+
 @dataclass(frozen=True)
 class Placement:
     device: torch.device
@@ -46,10 +59,7 @@ class Placement:
         return placement
 
     def lay_out(self, model: Module) -> Module:
-        for each in model.parameters():
-            if self.channels_last and each.ndim == 4:
-                each.data = each.data.to(memory_format=torch.channels_last)
-        return model
+        return lay_out(model, torch.channels_last) if self.channels_last else model
 
     def __call__(self, batch: Batch) -> Batch:
         return batch.to(self.device, self.dtype, self.channels_last)

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from tcompress import TCompressError, compress, evaluate
 from tcompress.batches import Batch, Reader
 from tcompress.calibration import measure_metrics, measured_errors
-from tcompress.metric import Moments
+from tcompress.calibration.moments import Moments
 from tcompress.outputs import Distance
 from tcompress.pipeline import fitting
 from tcompress.pipeline.search import drop_bound
@@ -83,7 +83,7 @@ def test_moments_are_positive_and_approach_the_covariance(count):
     rows, moments = torch.randn(1, count, 6) @ torch.randn(6, 6) + 1000, Moments()
     for piece in rows.split(50, 1):
         moments.add(piece)
-    root = moments.weighting(0.001, True).whiten(torch.eye(6)[None])[0]
+    root = moments.estimate(True, 0.001).weighting().whiten(torch.eye(6)[None])[0]
     assert torch.linalg.eigvalsh(root.T @ root).min() > 0
     assert relative(root.T @ root, rows[0].T.cov()) < (0.02 if count > 5 else 1.5)
 

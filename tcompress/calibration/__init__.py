@@ -2,6 +2,6 @@
 
 from .prior import prior_metric
 from .samples import Samples
-from .statistics import measure_metrics, measured_errors
+from .statistics import gather_statistics, measure_metrics, measured_errors
 
-__all__ = ["Samples", "measure_metrics", "measured_errors", "prior_metric"]
+__all__ = ["Samples", "gather_statistics", "measure_metrics", "measured_errors", "prior_metric"]

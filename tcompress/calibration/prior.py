@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from ..layers import kernel_of
 from ..metric import Metric, Weighting
 from ..surgery import Site
-from .statistics import toeplitz_weighting
 
 _NEIGHBOUR_CORRELATION = 0.4
 # Against white input, the weight of the directions that the kernel itself stresses, and of the input's mean.
@@ -19,17 +18,23 @@ _WIDEST_USAGE, _PROBES = 2048, 64
 
 
 @torch.no_grad()
+def output_importance(site: Site, model: nn.Module) -> Tensor:
+    """Per group and output channel: equal after the norm that follows."""
+    ones = next(site.layer.parameters()).new_ones(site.geometry.shape[:2])
+    affine = site.tail.affine(model)
+    squares = affine[0].square().view_as(ones) if affine else ones
+    return squares + 0.05 * squares.mean() if squares.any() else ones
+
+
+@torch.no_grad()
 def prior_metric(site: Site, model: nn.Module) -> Metric:
     """Scaled so that a kernel's squared error is relative to the layer's output."""
     geometry, kernel = site.geometry, kernel_of(site.layer)
-    scale = kernel.new_ones(kernel.shape[:2])
-    if affine := site.tail.affine(model):
-        squares = affine[0].square().view_as(scale)
-        scale = (squares + 0.05 * squares.mean()).sqrt() if squares.any() else scale
+    scale = output_importance(site, model).sqrt()
     modes = {1: Weighting(scale)}
     for axis in geometry.axes if geometry.kind == "conv" else ():
         distances = torch.arange(geometry.kernel[axis]).to(kernel) * geometry.dilation[axis]
-        modes[3 + axis] = toeplitz_weighting(_NEIGHBOUR_CORRELATION**distances)
+        modes[3 + axis] = Weighting.of_lags(_NEIGHBOUR_CORRELATION**distances)
     metric = Metric(modes)
     if not (energy := metric.energy(kernel)):
         return metric

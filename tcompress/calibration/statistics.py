@@ -10,33 +10,37 @@ from torch import Tensor, nn
 
 from ..batches import Batch
 from ..errors import TCompressError
-from ..layers import Geometry
-from ..metric import Metric, Moments, Weighting
+from ..layers import kernel_of
+from ..metric import Metric, Weighting
 from ..runtime import hooked
 from ..surgery import Site
 from ..surgery.trace import first_input
+from .moments import Estimate, Moments
+from .prior import output_importance
 
-_INPUT_DAMPING, _OUTPUT_DAMPING, _SPATIAL_DAMPING = 0.01, 0.05, 0.02
-_ROWS_PER_CALL = 512
+_INPUT_DAMPING, _OUTPUT_DAMPING = 0.01, 0.05
+# An estimate and its prior count equally at this many rows per direction, and G also at this many samples.
+_INPUT_EVIDENCE, _OUTPUT_EVIDENCE, _SAMPLE_EVIDENCE = 0.7, 3.0, 10
+_ROWS_PER_CALL, _AMPLE_ROWS_PER_CHANNEL = 512, 4
 _SPATIAL_CALLS = 4
 
 
 class LayerStatistics:
-    def __init__(self, geometry: Geometry) -> None:
-        self.geometry = geometry
+    def __init__(self, site: Site) -> None:
+        self.site, self.geometry = site, site.geometry
         self.inputs, self.gradients = Moments(), Moments()
         self.tokens: Tensor | None = None
         self.lags: dict[int, Tensor] = {}
-        self.calls = self.gradient_rows = 0
+        self.calls = self.gradient_rows = self.gradient_samples = self.backward_passes = 0
 
-    def _rows(self, tensor: Tensor) -> Tensor:
-        """Some positions' channel vectors, as (groups, count, channels)."""
+    def _add(self, moments: Moments, tensor: Tensor) -> None:
+        """Some positions' channel vectors, and more of them while a wide layer has seen few."""
         rows = tensor.detach().movedim(self.geometry.channel_dim, -1)
-        rows = rows.reshape(-1, rows.shape[-1])
-        most = max(_ROWS_PER_CALL, rows.shape[1] // self.geometry.groups // 2)
+        rows, size = rows.reshape(-1, rows.shape[-1]), rows.shape[-1] // self.geometry.groups
+        most = max(_ROWS_PER_CALL, size // 2 if moments.count < _AMPLE_ROWS_PER_CHANNEL * size else 0)
         if len(rows) > most:
             rows = rows[torch.randint(len(rows), (most,), device=rows.device)]
-        return rows.unflatten(1, (self.geometry.groups, -1)).transpose(0, 1)
+        moments.add(rows.unflatten(1, (self.geometry.groups, -1)).transpose(0, 1))
 
     def see_input(self, tensor: Tensor) -> None:
         if not tensor.numel():
@@ -46,7 +50,7 @@ class LayerStatistics:
             counts = torch.bincount(tensor.flatten(), minlength=self.geometry.inputs)
             self.tokens = counts if self.tokens is None else self.tokens + counts
             return
-        self.inputs.add(self._rows(tensor))
+        self._add(self.inputs, tensor)
         if self.geometry.kind == "conv" and self.geometry.axes and self.calls <= _SPATIAL_CALLS:
             self._see_lags(tensor.detach()[:4] if tensor.ndim > len(self.geometry.kernel) + 1 else tensor.detach())
 
@@ -61,30 +65,52 @@ class LayerStatistics:
     def see_gradient(self, gradient: Tensor) -> None:
         if gradient.numel():
             self.gradient_rows += gradient.numel() // (self.geometry.groups * self.geometry.outputs)
-            self.gradients.add(self._rows(gradient))
+            self.gradient_samples += len(gradient)
+            self._add(self.gradients, gradient)
 
-    def metric(self, backward_passes: int, centred: bool) -> Metric | None:
-        """None if no signal reached the layer."""
-        if not self.gradients.count:
+    def _estimates(self, centred: bool) -> tuple[Estimate | None, Estimate | None]:
+        """G and A; None where no signal reached the layer."""
+        outputs = self.gradients.estimate(False, _OUTPUT_DAMPING) if self.gradients.count else None
+        return outputs, self.inputs.estimate(centred, _INPUT_DAMPING) if self.inputs.count else None
+
+    def _metric(self, outputs: Weighting, inputs: Weighting, mean: Tensor | None = None) -> Metric:
+        spatial = {3 + axis: Weighting.of_lags(sums / sums[0]) for axis, sums in self.lags.items() if sums[0] > 0}
+        spread = math.prod(self.geometry.stride) if self.geometry.kind == "transposed" else 1
+        metric = Metric({1: outputs, 2: inputs, **spatial}, mean)
+        return metric.times(self.gradient_rows / self.backward_passes / spread)
+
+    def curvature(self, independent_outputs: bool) -> Metric | None:
+        """Of the loss on these very samples."""
+        outputs, inputs = self._estimates(False)
+        if not (outputs and inputs):
             return None
-        outputs = self.gradients.weighting(_OUTPUT_DAMPING, False).times(self.gradient_rows / backward_passes)
+        return self._metric(outputs.weighting(float(not independent_outputs), outputs.variance), inputs.weighting())
+
+    @torch.no_grad()
+    def metric(self, model: nn.Module) -> Metric | None:
+        """For unseen samples. Where rows are scarce, the weights' own spectrum knows more than they do."""
+        outputs, inputs = self._estimates(True)
+        if not outputs:
+            return None
+        equal = output_importance(self.site, model)
+        trust = _trust(outputs.rows_per_direction, _OUTPUT_EVIDENCE) * _trust(self.gradient_samples, _SAMPLE_EVIDENCE)
+        felt = outputs.weighting(trust, equal * (outputs.variance / equal).mean())
         if self.tokens is not None:
             # Most of a vocabulary is missing from a small sample, so half the weight is spread evenly.
             shares = (self.tokens / self.tokens.sum() + 1 / len(self.tokens)) / 2
-            inputs, centred = Weighting(shares.sqrt()[None].to(outputs.scale)), False
-        else:
-            inputs = self.inputs.weighting(_INPUT_DAMPING, centred)
-        if not (outputs.scale.all() and inputs.scale.all()):
+            return self._metric(felt, Weighting(shares.sqrt()[None].to(felt.scale)))
+        if not inputs:
             return None
-        if self.geometry.kind == "transposed":
-            inputs = inputs.times(1 / math.prod(self.geometry.stride))
-        spatial = {3 + axis: toeplitz_weighting(sums / sums[0]) for axis, sums in self.lags.items() if sums[0] > 0}
-        return Metric({1: outputs, 2: inputs, **spatial}, self.inputs.mean if centred else None)
+        # Training aligns a kernel with its inputs, so uncorrelated ones must be larger to give as large an output.
+        columns = kernel_of(self.site.layer).transpose(1, 2).flatten(2)
+        uncorrelated = float((torch.linalg.vector_norm(columns, dim=2).square() * inputs.variance).sum())
+        prior = inputs.variance * max(1.0, inputs.energy(columns) / (uncorrelated or 1))
+        trust = _trust(inputs.rows_per_direction, _INPUT_EVIDENCE)
+        return self._metric(felt, inputs.weighting(trust, prior), self.inputs.mean)
 
 
-def toeplitz_weighting(correlations: Tensor) -> Weighting:
-    lags = torch.arange(len(correlations), device=correlations.device)
-    return Weighting.of(correlations[(lags[:, None] - lags).abs()][None], _SPATIAL_DAMPING)
+def _trust(evidence: float, even: float) -> float:
+    return evidence / (evidence + even)
 
 
 class _Watch:
@@ -114,10 +140,20 @@ def measure_metrics(
     batches: Iterable[Batch],
     slope: Callable[[Any], Tensor],
     backward_batches: int,
-    centred: bool = True,
 ) -> dict[str, Metric | None]:
     """Metrics under which a kernel's squared error estimates E[(change of `slope`)²]."""
-    statistics = {site.name: LayerStatistics(site.geometry) for site in sites}
+    statistics = gather_statistics(model, sites, batches, slope, backward_batches)
+    return {name: statistics.pop(name).metric(model) for name in list(statistics)}
+
+
+def gather_statistics(
+    model: nn.Module,
+    sites: Sequence[Site],
+    batches: Iterable[Batch],
+    slope: Callable[[Any], Tensor],
+    backward_batches: int,
+) -> dict[str, LayerStatistics]:
+    statistics = {site.name: LayerStatistics(site) for site in sites}
 
     def see(site: Site, given: Tensor, output: Tensor) -> Callable[[Tensor], None]:
         statistics[site.name].see_input(given)
@@ -132,9 +168,10 @@ def measure_metrics(
                     watch.backward(slope(output))
                     passes += 1
     for name, each in statistics.items():
+        each.backward_passes = passes
         if each.inputs.count and not each.inputs.mean.isfinite().all():
             raise TCompressError(f"The input of layer {name!r} holds NaN or Inf on the calibration data.")
-    return {name: statistics.pop(name).metric(passes, centred) for name in list(statistics)}
+    return statistics
 
 
 def measured_errors(

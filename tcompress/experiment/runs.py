@@ -130,7 +130,8 @@ class _Runner:
         """The first process compresses, writes and has the report; all of them train."""
         space, document = self.space, self.resolved(settings)
         if settings.adapt and not self.adapted:
-            self._tune(space.model, None, settings.adapt, {**document, "compress": 0, "output": 0}, root)
+            key = [document.get(name) for name in ("model", "weights", "data", "preprocessing", "adapt")]
+            self._tune(space.model, None, settings.adapt, key, root)
             self.adapted = True
             vars(self).pop("compressor", None)
         model, teacher, stages = space.model, space.teacher, settings.all_stages

@@ -16,7 +16,8 @@ from ..exporting import onnx_session
 from ..files import read_document, write_text
 from ..formats.study import Options, Study
 from ..layers import ChainLayer, Factorised, Geometry
-from ..surgery import clone, lay_out
+from ..placement import lay_out
+from ..surgery import clone
 from .clock import Bench, Runner
 from .graphs import chain_graph
 
@@ -24,6 +25,8 @@ RANK_STEP = 16  # the widest block of channels that CPU kernels use
 _MEASURED_OPTIONS, _SECONDS = 4, 0.3
 # Writing and reading an activation takes about as long as this many MACs; it only orders the candidates.
 _MACS_PER_ACTIVATION = 16
+# Past this much work a CPU's time is linear in the batch, so part of it is timed.
+_MOST_TIMED_MACS = 2 << 30
 
 
 class LayerTimes:
@@ -65,12 +68,13 @@ class LayerTimes:
     def _measure(self, study: Study, layers: list[nn.Module]) -> list[float]:
         calls, geometry = study.site.calls, study.geometry
         largest = max(calls, key=lambda call: call.count * np.prod(call.after))
-        call = largest._replace(count=max(1, largest.count * self.bench.batch // self.samples))
-        shape = geometry.input_shape(call)
+        count = timed = max(1, largest.count * self.bench.batch // self.samples)
+        if self.bench.device.type == "cpu":
+            timed = min(count, max(1, _MOST_TIMED_MACS // int(np.prod([*geometry.shape, *largest.after]))))
+        shape = geometry.input_shape(largest._replace(count=timed))
         runners = [self._runner(layer, geometry, shape) for layer in layers]
-        repeats = sum(each.count * np.prod(each.after) for each in calls) / (
-            largest.count * np.prod(largest.after) or 1
-        )
+        positions = [each.count * np.prod(each.after) for each in calls]
+        repeats = count / timed * sum(positions) / (max(positions) or 1)
         return [float(repeats * timing.median) for timing in self.bench.time(runners, _SECONDS)]
 
     def _runner(self, layer: nn.Module, geometry: Geometry, shape: tuple[int, ...]) -> Runner:
@@ -84,8 +88,7 @@ class LayerTimes:
         given = (
             torch.randint(geometry.inputs, shape) if geometry.kind == "embedding" else torch.rand(shape).to(self.dtype)
         )
-        given, held = given.to(self.bench.device), clone(layer).to(self.dtype)
-        lay_out(held, self.layout)
+        given, held = given.to(self.bench.device), lay_out(clone(layer).to(self.dtype), self.layout)
         given = given.contiguous(memory_format=self.layout) if given.ndim == 4 else given
         return lambda: held(given)
 

@@ -12,8 +12,8 @@ from ..errors import TCompressError
 from ..formats.study import Options, Study
 from ..latency import Bench, LayerTimes
 from ..latency.clock import Runner
+from ..placement import layout_of
 from ..runtime import dtype_of, seeded
-from ..surgery import layout_of
 from .planner import Choices, Planner
 
 _MEASURED_BATCHES, _TRIAL_SWEEPS = 16, 2
@@ -34,11 +34,10 @@ class Chooser:
     def choose(self, budgets: Mapping[str, float]) -> Choices | None:
         """None if the budgets cannot be met."""
         with seeded(self.subject.seed, self.subject.device):
-            choices = self._allocate(budgets)
-            if choices and self.planner.calibrated and self.planner.free and not self.planner.weights:
-                self.planner.weights = self._corrections(choices)
-                choices = self._allocate(budgets)
-            return self._on_the_clock(budgets) if "latency" in budgets else choices
+            planner = self.planner
+            if planner.calibrated and planner.free and not planner.weights and (first := self._allocate(budgets)):
+                planner.weights = self._corrections(first)
+            return self._on_the_clock(budgets) if "latency" in budgets else self._allocate(budgets)
 
     def _allocate(self, budgets: Mapping[str, float]) -> Choices | None:
         if not budgets:

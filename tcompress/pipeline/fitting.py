@@ -19,7 +19,7 @@ class Effort:
     views: int  # of each picture: itself, then shifted and mirrored copies
 
 
-EFFORTS = {"default": Effort(512, 20, 40, 1), "high": Effort(1024, 60, 160, 3)}
+EFFORTS = {"default": Effort(512, 20, 40, 1), "high": Effort(1024, 60, 120, 2)}
 
 
 @dataclass

@@ -13,7 +13,7 @@ from ..calibration import Samples, measure_metrics, prior_metric
 from ..errors import TCompressError, suggestion
 from ..formats.study import Study
 from ..layers import Factorised
-from ..placement import Placement
+from ..placement import Placement, lay_out, layout_of
 from ..runtime import device_of, dtype_of, pick_device, progress, seeded
 from ..surgery import (
     Site,
@@ -22,8 +22,6 @@ from ..surgery import (
     count_params,
     find_sites,
     install,
-    lay_out,
-    layout_of,
     split_attention,
     unwrapped,
 )

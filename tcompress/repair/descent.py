@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from ..batches import Batch
-from ..calibration import measure_metrics
+from ..calibration import gather_statistics
 from ..layers import Factorised
 from ..layers.stock import kernel_view
 from ..metric import Weighting, along
 from ..surgery import Site
 
 _MOMENTUM, _NOISE_MEMORY = 0.6, 0.9
+# A factor with more inputs stays as it is: its curvature takes longer than all else, and more rows than there are.
+_WIDEST_INPUT = 1536
 
 
 class _Coordinates:
@@ -64,10 +66,11 @@ class NaturalDescent:
         """The gradient of `slope` of the model's output has the loss's curvature as its second moment."""
         pairs = zip(layer.parts, layer.structure.parts(layer.geometry), strict=True)
         sites = [Site(str(index), part, geometry) for index, (part, geometry) in enumerate(pairs)]
-        metrics = measure_metrics(model, sites, batches, slope, len(batches), centred=False)
+        sites = [site for site in sites if site.geometry.inputs <= _WIDEST_INPUT]
+        statistics = gather_statistics(model, sites, batches, slope, len(batches)) if sites else {}
         self._tensors: list[_Coordinates] = []
         for site in sites:
-            if metric := metrics[site.name]:
+            if metric := statistics[site.name].curvature(independent_outputs=site.layer is layer.parts[-1]):
                 self._tensors.append(_Coordinates(site.layer.weight, partial(kernel_view, site.layer), metric.modes))
                 if site.has_bias:
                     column = partial(torch.reshape, shape=(site.geometry.groups, -1, 1))

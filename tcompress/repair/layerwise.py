@@ -14,13 +14,14 @@ from ..calibration import Samples
 from ..metric import Metric
 from ..runtime import progress
 from ..surgery import Site
+from .examples import Examples, Tail
 from .lockstep import Pass, Stop, pausing
-from .refit import Examples, refit
+from .refit import POSITIONS_PER_STEP, refit
 
-_MOST_BYTES = 2 << 30
-# A paused pair of passes, with the copies that a fit makes, holds about this many of a layer's activations.
-_COPIES = 4
-_ENOUGH_POSITIONS = 400_000
+_MOST_BYTES = 3 << 29
+# A paused pair of passes holds about this many of a layer's activations.
+_COPIES = 3
+_LEAST_SAMPLES = 64
 
 
 @torch.no_grad()
@@ -44,11 +45,13 @@ def repair_in_order(
         for index, site in enumerate(progress(sites, "repairing")):
             # Activations shrink with depth, so more samples join on the way.
             room = min(_MOST_BYTES // (_COPIES * _bytes(later)) for later in sites[index:])
-            wanted = min(room, max(64, _ENOUGH_POSITIONS // _positions(site)))
-            learn = Examples.gather(site, original, fit.at(index, wanted))
-            check = Examples.gather(site, original, held_out.at(index, wanted // 8))
+            wanted = min(room, max(_LEAST_SAMPLES, steps * POSITIONS_PER_STEP // _positions(site)))
+            tail = Tail(site, original)
+            learn = Examples(site, tail, fit.at(index, wanted))
+            check = Examples(site, tail, held_out.at(index, max(wanted // 8, min(room, 16))))
             if learn and check:
-                refit(model.get_submodule(site.name), site, original, metrics[site.name], learn, check, steps)
+                refit(model.get_submodule(site.name), tail, metrics[site.name], learn, check, steps)
+            del learn, check  # or the passes would hold two layers' activations
 
 
 def _positions(site: Site) -> int:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..errors import TCompressError, first_line, listing
+from ..storage.model import check_fit
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "net", "model_state", "module")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
@@ -50,13 +51,5 @@ def load_strictly(model: nn.Module, tensors: dict[str, Tensor], origin: object) 
         tensors = {key.removeprefix(prefix): value for key, value in tensors.items()}
     # Older checkpoints lack BatchNorm's step counter.
     tensors = {key: value for key, value in expected.items() if key.endswith("num_batches_tracked")} | tensors
-    shared = tensors.keys() & expected.keys()
-    problems = {
-        "missing": expected.keys() - shared,
-        "unexpected": tensors.keys() - shared,
-        "of another shape (see num_classes)": {key for key in shared if tensors[key].shape != expected[key].shape},
-    }
-    if any(problems.values()):
-        found = "; ".join(f"{kind}: {listing(sorted(keys), 4)}" for kind, keys in problems.items() if keys)
-        raise TCompressError(f"The weights in {origin} do not fit the model ({found}).")
+    check_fit(tensors, expected, origin)
     model.load_state_dict(tensors)

@@ -1,7 +1,7 @@
 """A model to a folder and back."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ..errors import TCompressError, first_line, listing
 from ..layers import Attention, Factorised, geometry_of
-from ..surgery import clone, install, layout_of, split_attention, unwrapped
+from ..placement import layout_of
+from ..surgery import clone, install, split_attention, unwrapped
 from .architectures import candidates, same_modules, skeleton
 from .folder import current, result_folder
 from .manifest import MANIFEST, WEIGHTS, Architecture, Manifest, SavedLayer, notes_of
@@ -126,8 +127,21 @@ def _rebuilds(architecture: Architecture, manifest: Manifest, model: nn.Module) 
         return False
 
 
+def check_fit(given: Mapping[str, Tensor], expected: Mapping[str, Tensor], origin: object) -> None:
+    shared = given.keys() & expected.keys()
+    problems = {
+        "missing": expected.keys() - shared,
+        "unexpected": given.keys() - shared,
+        "of another shape (see num_classes)": {name for name in shared if given[name].shape != expected[name].shape},
+    }
+    if any(problems.values()):
+        found = "; ".join(f"{kind}: {listing(sorted(names), 4)}" for kind, names in problems.items() if names)
+        raise TCompressError(f"The weights in {origin} do not fit the model ({found}).")
+
+
 def _fill(model: nn.Module, tensors: dict[str, Tensor], manifest: Manifest, origin: object) -> None:
-    sources = {name: name for name in tensors} | manifest.aliases
+    aliases = {name: source for name, source in manifest.aliases.items() if source in tensors}
+    sources = {name: name for name in tensors} | aliases
     for name in sources:
         # Multiplied out again, a compressed layer may have a bias that its architecture lacks.
         owner, _, key = name.rpartition(".")
@@ -140,16 +154,7 @@ def _fill(model: nn.Module, tensors: dict[str, Tensor], manifest: Manifest, orig
             if geometry and getattr(layer, "bias", 0) is None:
                 layer.bias = nn.Parameter(torch.empty(geometry.groups * geometry.outputs))
     slots, frozen, made = _tensors(model), set(manifest.frozen), {}
-    problems = {
-        "missing": slots.keys() - {name for name, source in sources.items() if source in tensors},
-        "unexpected": sources.keys() - slots.keys(),
-        "of another shape": {
-            n for n, s in sources.items() if n in slots and s in tensors and slots[n].shape != tensors[s].shape
-        },
-    }
-    if any(problems.values()):
-        found = "; ".join(f"{kind}: {listing(sorted(names), 4)}" for kind, names in problems.items() if names)
-        raise TCompressError(f"The tensors in {origin} do not fit the model ({found}).")
+    check_fit({name: tensors[source] for name, source in sources.items()}, slots, origin)
     for name, source in sources.items():
         if source not in made:
             # A copy, so that the model does not depend on the file once it is loaded.

@@ -3,7 +3,7 @@
 from .count import count_macs, count_params
 from .fold import fold_norms
 from .sites import Site, find_sites
-from .swap import clone, install, lay_out, layout_of, split_attention, to_dense, unwrapped
+from .swap import clone, install, split_attention, to_dense, unwrapped
 from .tails import Tail
 
 __all__ = [
@@ -15,8 +15,6 @@ __all__ = [
     "find_sites",
     "fold_norms",
     "install",
-    "lay_out",
-    "layout_of",
     "split_attention",
     "to_dense",
     "unwrapped",

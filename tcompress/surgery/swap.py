@@ -22,19 +22,6 @@ def unwrapped(model: Any) -> nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
-def layout_of(model: nn.Module) -> torch.memory_format:
-    usual = all(each.is_contiguous() for each in model.parameters() if each.ndim == 4)
-    return torch.contiguous_format if usual else torch.channels_last
-
-
-def lay_out(model: nn.Module, layout: torch.memory_format) -> None:
-    """Unlike `Module.to`, this also resets the strides of 1×1 kernels, from which PyTorch guesses the layout."""
-    for each in model.parameters():
-        each.data = torch.empty_like(each, memory_format=layout if each.ndim == 4 else torch.contiguous_format).copy_(
-            each.data
-        )
-
-
 def clone(model: Module, share_tensors: bool = False) -> Module:
     memo: dict[int, Any] = {}
     for module in model.modules():
