@@ -113,7 +113,9 @@ class Trial:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="+", choices=["calibrated", "no_budget", "few_samples", "tenfold", "peers", "passes"])
+    parser.add_argument(
+        "tables", nargs="+", choices=["calibrated", "no_budget", "few_samples", "tenfold", "peers", "passes"]
+    )
     parser.add_argument("--train", required=True)
     parser.add_argument("--val", required=True)
     parser.add_argument("--models", nargs="+", default=list(CALIBRATED))

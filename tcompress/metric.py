@@ -100,6 +100,7 @@ class Metric:
 
     modes: dict[int, Weighting]
     mean: Tensor | None = None  # of the input channels, where the weighting is centred on it
+    places: Tensor | None = None  # the importance of each place in a Linear layer's input sequence
 
     def whiten(self, kernel: Tensor) -> Tensor:
         for dim, weighting in self.modes.items():

@@ -88,6 +88,49 @@ def test_moments_are_positive_and_approach_the_covariance(count):
     assert relative(root.T @ root, rows[0].T.cov()) < (0.02 if count > 5 else 1.5)
 
 
+@pytest.mark.parametrize("count", [4, 300])
+def test_weightings_invert_and_know_their_diagonal(count):
+    moments, eye = Moments(), torch.eye(8).expand(2, 8, 8)
+    moments.add(torch.randn(2, count, 2) @ torch.randn(2, 2, 8) + 0.1 * torch.randn(2, count, 8))
+    weighting = moments.estimate(False, 0.01).weighting(0.8, torch.rand(2, 8))
+    root, (into, back) = weighting.whiten(eye), weighting.eigenmaps()
+    assert relative(root, torch.diag_embed(root.diagonal(dim1=1, dim2=2))) > 0.05
+    assert relative(weighting.unwhiten(root), eye) < 1e-4
+    assert relative(back(into(root.mT @ root)), eye) < 1e-3
+    assert relative(weighting.diagonal(), root.square().sum(1)) < 1e-4
+
+
+def test_a_head_with_fewer_samples_than_features_leans_on_its_weights():
+    """Training aligned the weights with the data, so their SVD is the best fit, and samples can only mislead."""
+    basis, sizes = torch.linalg.qr(torch.randn(400, 400)).Q, torch.arange(1, 401.0) ** -0.5
+    head = nn.Linear(400, 400).requires_grad_(False)
+    head.weight.copy_(torch.linalg.qr(torch.randn(400, 400)).Q * sizes**0.5 @ basis.T * 6)
+    data, unseen = (torch.randn(count, 400) * sizes @ basis.T for count in (160, 1000))
+    fitted = compress(head, ranks=100, data=data).model
+    outputs = (data - data.mean(0)) @ head.weight.T, head.weight.T
+    sampled, plain = (torch.linalg.svd(each, full_matrices=False).Vh[:100] for each in outputs)
+    exact = head(unseen) - head.bias
+    worst, best = (relative(exact @ each.T @ each, exact) for each in (sampled, plain))
+    assert relative(fitted(unseen) - head.bias, exact) < (worst + best) / 2
+
+
+class FirstToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(32, 32)
+
+    def forward(self, x):
+        return self.layer(x)[:, 0]
+
+
+def test_the_place_that_decides_the_output_decides_the_fit():
+    model, tokens = FirstToken(), torch.randn(512, 100, 32)
+    tokens[:, 0, 4:], tokens[:, 1:, :4] = 0, 0
+    tokens[:, 1:] *= 0.3  # together, each of their directions still outweighs the first token's ninefold
+    fitted = compress(model, ranks=4, data=tokens[:256]).model
+    assert relative(fitted(tokens[256:]), model(tokens[256:])) < 0.15
+
+
 def test_estimates_match_the_measured_change_of_the_output():
     model, batches = trained().requires_grad_(False), [Batch((part,), {}) for part in pictures(1024)[0].split(32)]
     sites = [site for site in find_sites(model, batches[0])[0] if site.name == "8"]

@@ -1,20 +1,13 @@
-"""Streaming the covariance of layers' inputs, and of the gradient at their outputs."""
+"""One layer's metric, from the covariance A of its inputs and the second moment G of the gradient at its output."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..batches import Batch
-from ..errors import TCompressError
 from ..layers import kernel_of
 from ..metric import Metric, Weighting
-from ..runtime import hooked
 from ..surgery import Site
-from ..surgery.trace import first_input
 from .moments import Estimate, Moments
 from .prior import output_importance
 
@@ -23,6 +16,7 @@ _INPUT_DAMPING, _OUTPUT_DAMPING = 0.01, 0.05
 _INPUT_EVIDENCE, _OUTPUT_EVIDENCE, _SAMPLE_EVIDENCE = 0.7, 3.0, 10
 _ROWS_PER_CALL, _AMPLE_ROWS_PER_CHANNEL = 512, 4
 _SPATIAL_CALLS = 4
+_EVEN_SHARE = 0.4  # of the importance of a sequence's places
 
 
 class LayerStatistics:
@@ -30,17 +24,28 @@ class LayerStatistics:
         self.site, self.geometry = site, site.geometry
         self.inputs, self.gradients = Moments(), Moments()
         self.tokens: Tensor | None = None
+        self.places: Tensor | None = None
         self.lags: dict[int, Tensor] = {}
         self.calls = self.gradient_rows = self.gradient_samples = self.backward_passes = 0
 
-    def _add(self, moments: Moments, tensor: Tensor) -> None:
-        """Some positions' channel vectors, and more of them while a wide layer has seen few."""
+    def _rows(self, tensor: Tensor) -> Tensor:
+        """Each position's channel vector."""
         rows = tensor.detach().movedim(self.geometry.channel_dim, -1)
-        rows, size = rows.reshape(-1, rows.shape[-1]), rows.shape[-1] // self.geometry.groups
-        most = max(_ROWS_PER_CALL, size // 2 if moments.count < _AMPLE_ROWS_PER_CHANNEL * size else 0)
-        if len(rows) > most:
-            rows = rows[torch.randint(len(rows), (most,), device=rows.device)]
+        return rows.reshape(-1, rows.shape[-1])
+
+    def _wanted(self, moments: Moments, rows: Tensor) -> int:
+        """More while a wide layer has seen few."""
+        size = rows.shape[1] // self.geometry.groups
+        return max(_ROWS_PER_CALL, size // 2 if moments.count < _AMPLE_ROWS_PER_CHANNEL * size else 0)
+
+    def _add(self, moments: Moments, rows: Tensor) -> None:
         moments.add(rows.unflatten(1, (self.geometry.groups, -1)).transpose(0, 1))
+
+    def _importance(self) -> Tensor | None:
+        """Of each place in a sequence, with a mean of 1. A class token can outweigh all the others."""
+        if self.places is None or not 0 < self.places.sum() < math.inf:
+            return None
+        return _EVEN_SHARE + (1 - _EVEN_SHARE) * self.places / self.places.mean()
 
     def see_input(self, tensor: Tensor) -> None:
         if not tensor.numel():
@@ -50,7 +55,13 @@ class LayerStatistics:
             counts = torch.bincount(tensor.flatten(), minlength=self.geometry.inputs)
             self.tokens = counts if self.tokens is None else self.tokens + counts
             return
-        self._add(self.inputs, tensor)
+        rows, places = self._rows(tensor), self._importance()
+        if len(rows) > (wanted := self._wanted(self.inputs, rows)):
+            chances = rows.new_ones(tensor.shape[:-1] if places is not None else len(rows))
+            if places is not None and places.shape == chances.shape[1:]:
+                chances = chances * places
+            rows = rows[_drawn(chances.flatten(), wanted)]
+        self._add(self.inputs, rows)
         if self.geometry.kind == "conv" and self.geometry.axes and self.calls <= _SPATIAL_CALLS:
             self._see_lags(tensor.detach()[:4] if tensor.ndim > len(self.geometry.kernel) + 1 else tensor.detach())
 
@@ -63,10 +74,22 @@ class LayerStatistics:
             self.lags[axis] = sums + self.lags.get(axis, 0)
 
     def see_gradient(self, gradient: Tensor) -> None:
-        if gradient.numel():
-            self.gradient_rows += gradient.numel() // (self.geometry.groups * self.geometry.outputs)
-            self.gradient_samples += len(gradient)
-            self._add(self.gradients, gradient)
+        if not gradient.numel():
+            return
+        rows = self._rows(gradient)
+        self.gradient_rows += len(rows)
+        self.gradient_samples += len(gradient)
+        squares = torch.linalg.vector_norm(rows, dim=1).square_()
+        if self.geometry.kind == "linear" and gradient.ndim > 2:
+            places = squares.view(gradient.shape[:-1]).sum(0)
+            if self.places is not None and self.places.shape == places.shape:
+                places += self.places
+            self.places = places
+        if len(rows) > (wanted := self._wanted(self.gradients, rows)):
+            # A few positions hold most of a gradient, so they are drawn more often and count for less.
+            drawn = _drawn(squares, wanted)
+            rows = rows[drawn] * (squares.mean() / squares[drawn, None]).sqrt().nan_to_num(0.0, 0.0)
+        self._add(self.gradients, rows)
 
     def _estimates(self, centred: bool) -> tuple[Estimate | None, Estimate | None]:
         """G and A; None where no signal reached the layer."""
@@ -76,7 +99,7 @@ class LayerStatistics:
     def _metric(self, outputs: Weighting, inputs: Weighting, mean: Tensor | None = None) -> Metric:
         spatial = {3 + axis: Weighting.of_lags(sums / sums[0]) for axis, sums in self.lags.items() if sums[0] > 0}
         spread = math.prod(self.geometry.stride) if self.geometry.kind == "transposed" else 1
-        metric = Metric({1: outputs, 2: inputs, **spatial}, mean)
+        metric = Metric({1: outputs, 2: inputs, **spatial}, mean, self._importance())
         return metric.times(self.gradient_rows / self.backward_passes / spread)
 
     def curvature(self, independent_outputs: bool) -> Metric | None:
@@ -105,96 +128,16 @@ class LayerStatistics:
         columns = kernel_of(self.site.layer).transpose(1, 2).flatten(2)
         uncorrelated = float((torch.linalg.vector_norm(columns, dim=2).square() * inputs.variance).sum())
         prior = inputs.variance * max(1.0, inputs.energy(columns) / (uncorrelated or 1))
-        trust = _trust(inputs.rows_per_direction, _INPUT_EVIDENCE)
+        trust = _trust(inputs.rows_per_direction, _INPUT_EVIDENCE, 1.5)
         return self._metric(felt, inputs.weighting(trust, prior), self.inputs.mean)
 
 
-def _trust(evidence: float, even: float) -> float:
-    return evidence / (evidence + even)
+def _drawn(chances: Tensor, count: int) -> Tensor:
+    """Indices in proportion to `chances`, one from each equal share of their sum."""
+    sums = chances.double().cumsum(0)
+    points = (torch.arange(count, device=sums.device) + torch.rand(count, device=sums.device)) * (sums[-1] / count)
+    return torch.searchsorted(sums, points.double()).clamp_max_(len(sums) - 1)
 
 
-class _Watch:
-    """Forward hooks that also hand on each output's gradient, with no gradients for weights."""
-
-    def __init__(self, sites: Sequence[Site], see: Callable[[Site, Tensor, Tensor], Callable[[Tensor], None]]) -> None:
-        self.see = see
-        self.anchor = torch.zeros((), requires_grad=True)
-        self.handles = [site.layer.register_forward_hook(partial(self._hook, site), with_kwargs=True) for site in sites]
-
-    def _hook(self, site: Site, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-        with torch.no_grad():
-            see_gradient = self.see(site, first_input(args, kwargs), output)
-        if torch.is_grad_enabled():
-            output = output + self.anchor
-            output.register_hook(see_gradient)
-        return output
-
-    def backward(self, slope: Tensor) -> None:
-        if slope.requires_grad:
-            torch.autograd.grad(slope, self.anchor, allow_unused=True)
-
-
-def measure_metrics(
-    model: nn.Module,
-    sites: Sequence[Site],
-    batches: Iterable[Batch],
-    slope: Callable[[Any], Tensor],
-    backward_batches: int,
-) -> dict[str, Metric | None]:
-    """Metrics under which a kernel's squared error estimates E[(change of `slope`)²]."""
-    statistics = gather_statistics(model, sites, batches, slope, backward_batches)
-    return {name: statistics.pop(name).metric(model) for name in list(statistics)}
-
-
-def gather_statistics(
-    model: nn.Module,
-    sites: Sequence[Site],
-    batches: Iterable[Batch],
-    slope: Callable[[Any], Tensor],
-    backward_batches: int,
-) -> dict[str, LayerStatistics]:
-    statistics = {site.name: LayerStatistics(site) for site in sites}
-
-    def see(site: Site, given: Tensor, output: Tensor) -> Callable[[Tensor], None]:
-        statistics[site.name].see_input(given)
-        return statistics[site.name].see_gradient
-
-    watch, passes = _Watch(sites, see), 0
-    with hooked(watch.handles):
-        for batch in batches:
-            with torch.set_grad_enabled(passes < backward_batches):
-                output = batch.run(model)
-                if passes < backward_batches:
-                    watch.backward(slope(output))
-                    passes += 1
-    for name, each in statistics.items():
-        each.backward_passes = passes
-        if each.inputs.count and not each.inputs.mean.isfinite().all():
-            raise TCompressError(f"The input of layer {name!r} holds NaN or Inf on the calibration data.")
-    return statistics
-
-
-def measured_errors(
-    model: nn.Module,
-    sites: Sequence[Site],
-    replacements: Mapping[str, nn.Module],
-    batches: Iterable[Batch],
-    slope: Callable[[Any], Tensor],
-) -> dict[str, float]:
-    """To first order, what each replacement alone does to the output: all from one backward pass per batch."""
-    totals, passes = dict.fromkeys(replacements, 0.0), 0
-
-    def see(site: Site, given: Tensor, output: Tensor) -> Callable[[Tensor], None]:
-        change = replacements[site.name](given) - output
-
-        def add(gradient: Tensor) -> None:
-            totals[site.name] += float((change * gradient).reshape(len(change), -1).sum(1).square().sum())
-
-        return add
-
-    watch = _Watch([site for site in sites if site.name in replacements], see)
-    with hooked(watch.handles), torch.enable_grad():
-        for batch in batches:
-            watch.backward(slope(batch.run(model)))
-            passes += 1
-    return {name: total / passes for name, total in totals.items()}
+def _trust(evidence: float, even: float, steepness: float = 1.0) -> float:
+    return 1 / (1 + (even / evidence) ** steepness)

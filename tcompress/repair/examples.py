@@ -38,18 +38,21 @@ class Rows:
     inputs: Tensor
     targets: Tensor
     skips: Tensor | None
+    weights: Tensor  # of each row's error
 
 
 class Examples:
     """Views of the passes' own tensors: only the rows that are drawn get copied."""
 
-    def __init__(self, site: Site, tail: Tail, stops: Sequence[tuple[Stop, Stop]]) -> None:
+    def __init__(self, site: Site, tail: Tail, places: Tensor | None, stops: Sequence[tuple[Stop, Stop]]) -> None:
         dim = site.geometry.channel_dim
         by_shape: dict[Any, list[list[Tensor]]] = {}
         for theirs, ours in stops:
             skips = [each.skip for each in (theirs, ours) if each.skip is not None]
             if theirs.tensor.shape[:dim] == ours.tensor.shape[:dim] and len(skips) != 1 and ours.tensor.numel():
-                tensors = [ours.tensor, theirs.tensor, *skips]
+                rows = ours.tensor.shape[:dim]
+                weights = places.sqrt() if places is not None and places.shape == rows[1:] else ours.tensor.new_ones(())
+                tensors = [ours.tensor, theirs.tensor, weights.expand(rows)[(..., *[None] * -dim)], *skips]
                 tensors = [each.flatten(0, dim - 1) if each.ndim > -dim else each[None] for each in tensors]
                 by_shape.setdefault(tuple(each.shape[1:] for each in tensors), []).append(tensors)
         self._tail, self._batches = tail, max(by_shape.values(), key=len, default=[])
@@ -63,8 +66,8 @@ class Examples:
         return math.prod(self._batches[0][1].shape[2:])
 
     def _joined(self, pieces: Sequence[list[Tensor]]) -> Rows:
-        inputs, outputs, *skips = (torch.cat(each) for each in zip(*pieces, strict=True))
-        return Rows(inputs, self._tail(outputs, *skips[:1]), skips[1] if skips else None)
+        inputs, outputs, weights, *skips = (torch.cat(each) for each in zip(*pieces, strict=True))
+        return Rows(inputs, self._tail(outputs, *skips[:1]), skips[1] if skips else None, weights)
 
     def in_order(self) -> list[Rows]:
         return [self._joined([batch]) for batch in self._batches]

@@ -46,11 +46,11 @@ def repair_in_order(
             # Activations shrink with depth, so more samples join on the way.
             room = min(_MOST_BYTES // (_COPIES * _bytes(later)) for later in sites[index:])
             wanted = min(room, max(_LEAST_SAMPLES, steps * POSITIONS_PER_STEP // _positions(site)))
-            tail = Tail(site, original)
-            learn = Examples(site, tail, fit.at(index, wanted))
-            check = Examples(site, tail, held_out.at(index, max(wanted // 8, min(room, 16))))
+            tail, metric = Tail(site, original), metrics[site.name]
+            learn = Examples(site, tail, metric.places, fit.at(index, wanted))
+            check = Examples(site, tail, metric.places, held_out.at(index, max(wanted // 8, min(room, 16))))
             if learn and check:
-                refit(model.get_submodule(site.name), tail, metrics[site.name], learn, check, steps)
+                refit(model.get_submodule(site.name), tail, metric, learn, check, steps)
             del learn, check  # or the passes would hold two layers' activations
 
 

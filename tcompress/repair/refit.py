@@ -25,12 +25,12 @@ class _Fit(nn.Module):
         self.layer, self.tail = layer, tail
         self.weights = layer.geometry.along_channels(_channel_weights(metric, tail, seen))
 
-    def forward(self, inputs: Tensor, skips: Tensor | None) -> Tensor:
-        return self.tail(self.layer(inputs), skips) * self.weights
+    def forward(self, rows: Rows) -> Tensor:
+        """The weighted errors."""
+        return (self.tail(self.layer(rows.inputs), rows.skips) - rows.targets) * (self.weights * rows.weights)
 
     def loss(self, *some: Rows) -> Tensor:
-        errors = ((self.tail(self.layer(rows.inputs), rows.skips) - rows.targets) * self.weights for rows in some)
-        return torch.stack([each.square().mean() for each in errors]).mean()
+        return torch.stack([self(rows).square().mean() for rows in some]).mean()
 
 
 def _channel_weights(metric: Metric, tail: Tail, seen: Sequence[Rows]) -> Tensor:
@@ -56,7 +56,7 @@ def refit(layer: Any, tail: Tail, metric: Metric, learn: Examples, held_out: Exa
     draws = learn.draws(max(2, min(POSITIONS_PER_STEP // learn.positions, len(learn) // 2)))
     seen, check = list(itertools.islice(draws, _CURVATURE_DRAWS)), held_out.in_order()
     fit = _Fit(layer, tail, metric, seen)
-    descent = NaturalDescent(fit, layer, [Batch((each.inputs, each.skips), {}) for each in seen], _random_slope)
+    descent = NaturalDescent(fit, layer, [Batch((each,), {}) for each in seen], _random_slope)
     if not descent.parameters:
         return
     start, losses = descent.snapshot(), {0.0: float(fit.loss(*check))}
