@@ -20,7 +20,6 @@ import tcompress
 def vit(arguments):
     model = pretrained("hf:google/vit-base-patch16-224")
     train = unlabelled(images(arguments.train, model, "train"))
-    train = torch.utils.data.Subset(train, torch.randperm(len(train))[: arguments.samples].tolist())
     report = tcompress.compress(model, params=1.5, data=train, eval_data=images(arguments.val, model)).report
     header("× params", "top-1 before", "top-1 after", "seconds")
     before, after = report.original, report.decomposed
@@ -50,7 +49,7 @@ def gpt2(arguments):
     )
     tokens = tokens[: len(tokens) // 128 * 128].view(-1, 128)
     # Calibration comes from the first half of the text, and scoring from its end.
-    train, held_out = tokens[torch.randperm(len(tokens) // 2)[: arguments.samples]], tokens[-48:]
+    train, held_out = tokens[torch.randperm(len(tokens) // 2)[:128]], tokens[-48:]
     total, blocks = (sum(each.numel() for each in part.parameters()) for part in (model, model.transformer.h))
     result = tcompress.compress(model, params=total / (total - 0.2 * blocks), include="transformer.h", data=train)
     header("perplexity: original", "plain SVD", "tcompress", "seconds")
@@ -66,7 +65,6 @@ if __name__ == "__main__":
     parser.add_argument("--train")
     parser.add_argument("--val")
     parser.add_argument("--text", type=Path, help="by default, the Python reference that ships with Python")
-    parser.add_argument("--samples", type=int, default=128)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     {"vit": vit, "gpt2": gpt2}[arguments.model](arguments)

@@ -45,7 +45,7 @@ Effort = Annotated[Text, Option(help="default, or high for longer fits on more s
 
 Teacher = Annotated[Text, Option(help="The model to distil from.  [default: the original of a saved folder]")]
 Epochs = Annotated[Count, Option(help="[default: 5]")]
-Rate = Annotated[float | None, Option(help="The peak step, relative to each tensor's size.  [default: by run length]")]
+Rate = Annotated[float | None, Option(help="The peak step, relative to each layer's size.  [default: by run length]")]
 BatchSize = Annotated[Count, Option(help="Over all processes together.  [default: 64]")]
 Distill = Annotated[float | None, Option(help="The teacher's share of the loss: 0 is labels only, 1 needs none.")]
 

@@ -19,7 +19,8 @@ from ..runtime import in_mode, pick_device, progress, reseed, seeded
 from ..surgery import clone, unwrapped
 from .checkpoint import Checkpoint
 from .feed import Share, feed_of
-from .objective import Loss, Objective, optimiser_for, schedule
+from .objective import Loss, Objective
+from .optimiser import optimiser_for, schedule
 from .processes import join, on_first, rank_and_count, summed, take_from_first
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
@@ -119,8 +120,11 @@ class _Run:
         shapes = [tuple(tensor.shape) for tensor in self.best.values()]
         self.checkpoint = Checkpoint(path, repr((self.settings, self.seed, self.batches, shapes, f"{size:.4g}")))
         if state := on_first(self.checkpoint.read):
-            for name in ("model", "optimiser", "scaler"):
-                getattr(self, name).load_state_dict(state[name])
+            try:
+                for name in ("model", "optimiser", "scaler"):
+                    getattr(self, name).load_state_dict(state[name])
+            except ValueError as error:
+                raise TCompressError(f"{path} is from another release: finish it with that, or remove it.") from error
             self.history, self.best, self.done, self.step, self.losses = state["progress"]
         else:
             self._judge(None, 0.0)

@@ -1,7 +1,5 @@
-"""What fine-tuning minimises, and the optimiser that does it."""
+"""What fine-tuning minimises."""
 
-import math
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..batches import Batch
-from ..config import Training
 from ..errors import TCompressError
 from ..outputs import Distance, scores_of, tensors_of
 from .evaluation import hits, labelled
@@ -73,33 +70,3 @@ def _probabilities(labels: Tensor) -> bool:
         and labels.shape[-1] > 1
         and bool((labels >= 0).all() and ((labels.sum(-1) - 1).abs() < 1e-3).all())
     )
-
-
-def optimiser_for(model: nn.Module, settings: Training, steps: int) -> torch.optim.Optimizer:
-    """AdamW whose rate is relative to each tensor's size, so that no factor's scale needs a rate of its own."""
-    # A short run has no time to come back from large steps.
-    rate = settings.lr or min(0.015, 2e-4 * math.sqrt(steps))
-    groups = defaultdict(list)
-    for parameter in model.parameters():
-        if parameter.requires_grad and parameter.numel():
-            size = max(float(parameter.detach().square().mean().sqrt()), 1e-3 if parameter.ndim > 1 else 0.05)
-            groups[2.0 ** round(math.log2(size)), parameter.ndim > 1].append(parameter)
-    if not groups:
-        raise TCompressError("Every parameter is frozen; call model.requires_grad_(True) first.")
-    return torch.optim.AdamW(
-        [
-            {
-                "params": members,
-                "lr": rate * size,
-                "peak": rate * size,
-                "weight_decay": decays * settings.weight_decay / size,
-            }
-            for (size, decays), members in groups.items()
-        ],
-        fused=True,
-    )
-
-
-def schedule(step: int, steps: int, warmup: float) -> float:
-    """Linear warm-up, then a cosine down to zero."""
-    return min(1, (step + 1) / max(1, warmup * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
