@@ -15,6 +15,8 @@ from common import header, images, in_memory, pretrained, row, timed, unlabelled
 import tcompress
 from tcompress.config import Compression
 from tcompress.pipeline import Compressor
+from tcompress.pipeline.fitting import EFFORTS, fit
+from tcompress.pipeline.planner import Planner
 from tcompress.report.plots import frontier
 
 EXAMPLE = torch.zeros(1, 3, 224, 224)
@@ -80,6 +82,26 @@ class Trial:
         some = torch.utils.data.Subset(self.train, range(0, len(self.train), len(self.train) // 15))
         self.rows(self._given(some), [{"macs": 2}], f"{len(some)} images")
 
+    def stages(self):
+        """At 3× fewer MACs, with one more stage in each row. The last cell is the distance on held-out samples."""
+        settings = Compression(macs=3)
+        chooser = self.shared.check(settings)
+        subject, planner = chooser.subject, chooser.planner
+
+        def show(label, layers):
+            model = subject.working_model(layers)
+            lost = self.original.top1 - tcompress.evaluate(model, self.val).top1
+            row(self.name, label, "", "", lost, "", "", "", subject.samples.check(model))
+
+        def solved(planner, choices):
+            return {name: planner.study(name).build(each, EFFORTS["default"].sweeps) for name, each in choices.items()}
+
+        for label, each in (("no data", Planner(subject, settings, False)), ("measured A and G", planner)):
+            show(label, solved(each, each.within(settings.budgets)))
+        choices = chooser.choose(settings.budgets)
+        show("corrected estimates", solved(planner, choices))
+        show("repair", fit(planner, choices).layers)
+
     def tenfold(self):
         """Run alone, so that the peak can be compared with that of the first `calibrated` row."""
         self.rows(self._given(torch.utils.data.ConcatDataset([self.train] * 10)), CALIBRATED[self.name][:1], "tenfold")
@@ -114,7 +136,7 @@ class Trial:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "tables", nargs="+", choices=["calibrated", "no_budget", "few_samples", "tenfold", "peers", "passes"]
+        "tables", nargs="+", choices=["calibrated", "no_budget", "few_samples", "stages", "tenfold", "peers", "passes"]
     )
     parser.add_argument("--train", required=True)
     parser.add_argument("--val", required=True)

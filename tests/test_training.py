@@ -13,7 +13,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tcompress import TCompressError, compress, evaluate, finetune
 from tcompress.augment import augmented
+from tcompress.config import Training
+from tcompress.layers import kernel_of
 from tcompress.training import Accuracy, loop
+from tcompress.training.optimiser import optimiser_for
 
 UNSEEN = TensorDataset(*pictures(300, 7))
 
@@ -46,6 +49,18 @@ def test_default_settings_recover_every_format(method):
     history = finetune(model, DataLoader(TensorDataset(*pictures(640, 3)), 16), teacher=trained(), epochs=2)
     assert history[-1]["loss"] < history[0]["loss"]
     assert evaluate(model, UNSEEN).top1 > before
+
+
+@pytest.mark.parametrize("method", ["cp", "tucker", "tt", "svd"])
+def test_a_step_moves_every_format_about_as_far_as_a_dense_layer(method):
+    dense, x = nn.Conv2d(16, 16, 3), torch.randn(8, 16, 8, 8)
+    moves = []
+    for layer in (compress(dense, method, params=1.5).model, dense):
+        before, optimiser = kernel_of(layer).clone(), optimiser_for(layer, Training(lr=0.01), 1)
+        layer(x).square().sum().backward()
+        optimiser.step()
+        moves.append(relative(kernel_of(layer), before))
+    assert 0.25 * moves[1] < moves[0] < 1.3 * moves[1]
 
 
 def test_distillation_needs_no_labels_and_takes_a_generator():
