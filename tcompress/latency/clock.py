@@ -39,7 +39,7 @@ class Bench:
 
     def __str__(self) -> str:
         threads = self.threads or (torch.get_num_threads() if self.runtime == "torch" else "default")
-        return f"{self.runtime}, {self.device}, batch {self.batch}, {threads} threads"
+        return f"{self.runtime}, {self.device}, batch {self.batch}, {threads} thread{'s' * (threads != 1)}"
 
     def runner(self, model: nn.Module, example: Batch) -> Runner:
         """The model must be on the bench's device, in eval mode."""

@@ -16,6 +16,8 @@ from .plots import training_curve
 from .rows import Figures, LayerRow, change, summary
 from .tables import text_table
 
+_CLEARLY_SLOWER = 0.9
+
 
 def _environment() -> dict[str, str]:
     gpus = {"GPU": torch.cuda.get_device_name()} if torch.cuda.is_initialized() else {}
@@ -70,6 +72,8 @@ class Report(BaseModel):
             lines.append("MACs and latency were not measured: give example_inputs or data.")
         if not self.fitted:
             return lines
+        if self.final.latency and self.final.latency.speedup < _CLEARLY_SLOWER:
+            lines.append("The result is slower than the original here. If time counts, give a latency budget.")
         if self.compared_on:
             lines.append(f"KL and agreement are on {self.compared_on}.")
         if self.final.accuracy:
