@@ -39,6 +39,11 @@ def test_each_stage_helps():
     assert usual["calibrated fit"] > usual["repair"] > high["repair"]
 
 
+def test_a_model_that_changes_its_input_gets_the_same_fit():
+    models = [nn.Sequential(nn.LeakyReLU(0.5, inplace), trained()) for inplace in (False, True)]
+    assert same_weights(*(compress(model, macs=3, data=IMAGES[:64]).model for model in models))
+
+
 def test_a_stage_that_hurts_is_dropped(monkeypatch):
     def ruin(original, model, *rest):
         model[5].conv.parts[0].weight.mul_(9)

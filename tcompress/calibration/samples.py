@@ -26,6 +26,9 @@ class Samples:
         self.held_out = self.held_out or self.fit
         with torch.no_grad():
             self.expected = [_essentials(batch.try_on(original)) for batch in self.placed(self.held_out)]
+            used, fresh = self.placed(self.fit[0].split(1)[:1] * 2)
+            used.run(original)
+        self._keeps_inputs = all(map(torch.equal, used.tensors, fresh.tensors))
         if not tensors_of(self.expected[0]):
             raise TCompressError("Calibration needs a model whose output holds a floating-point tensor.")
         self.distance = Distance(self.expected[0])
@@ -33,6 +36,10 @@ class Samples:
     def placed(self, batches: Sequence[Batch]) -> Iterator[Batch]:
         # A copy, since a model may change its input in place.
         return (self.place(batch).map(torch.clone) for batch in batches)
+
+    def twice(self, batch: Batch) -> list[Batch]:
+        """For two models that run side by side; they share one copy unless they change it."""
+        return [*self.placed([batch])] * 2 if self._keeps_inputs else [*self.placed([batch, batch])]
 
     @torch.no_grad()
     def check(self, model: nn.Module) -> float:

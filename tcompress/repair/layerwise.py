@@ -75,7 +75,7 @@ class _Passes:
         """The original's and the compressed model's stops, for about `wanted` samples."""
         while self.count < max(1, wanted) and (batch := next(self.waiting, None)):
             self.count += len(batch)
-            self.pairs.append(list(map(Pass, self.models, self.samples.placed([batch, batch]))))
+            self.pairs.append(list(map(Pass, self.models, self.samples.twice(batch))))
             for each in self.pairs[-1]:
                 self.stack.callback(each.close)
         stops = [(theirs.advance(index), ours.advance(index)) for theirs, ours in self.pairs]
