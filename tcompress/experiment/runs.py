@@ -130,7 +130,7 @@ class _Runner:
         """The first process compresses, writes and has the report; all of them train."""
         space, document = self.space, self.resolved(settings)
         if settings.adapt and not self.adapted:
-            key = [document.get(name) for name in ("model", "weights", "data", "preprocessing", "adapt")]
+            key = [document.get(name) for name in ("model", "weights", "data", "preprocessing", "adapt", "seed")]
             self._tune(space.model, None, settings.adapt, key, root)
             self.adapted = True
             vars(self).pop("compressor", None)

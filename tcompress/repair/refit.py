@@ -46,7 +46,7 @@ def _channel_weights(metric: Metric, tail: Tail, seen: Sequence[Rows]) -> Tensor
 
 
 def _random_slope(output: Tensor) -> Tensor:
-    # Drawn flat, since a channels-last tensor is filled ten times slower.
+    # Drawn flat, since a channels-last tensor is filled much more slowly.
     noise = output.new_empty(output.numel()).normal_().as_strided(output.shape, output.stride())
     return (output * noise).sum() / math.sqrt(output.numel())
 

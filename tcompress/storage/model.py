@@ -140,8 +140,9 @@ def check_fit(given: Mapping[str, Tensor], expected: Mapping[str, Tensor], origi
 
 
 def _fill(model: nn.Module, tensors: dict[str, Tensor], manifest: Manifest, origin: object) -> None:
-    aliases = {name: source for name, source in manifest.aliases.items() if source in tensors}
-    sources = {name: name for name in tensors} | aliases
+    if absent := set(manifest.aliases.values()) - tensors.keys():
+        raise TCompressError(f"The weights in {origin} do not fit the model (missing: {listing(sorted(absent), 4)}).")
+    sources = {name: name for name in tensors} | manifest.aliases
     for name in sources:
         # Multiplied out again, a compressed layer may have a bias that its architecture lacks.
         owner, _, key = name.rpartition(".")
