@@ -38,9 +38,10 @@ def runnable(model, runtime):
 
 
 @torch.inference_mode()
-def milliseconds(functions, batch):
+def milliseconds(functions, batch, seconds=15):
     x, times = torch.randn(batch, 3, 224, 224), [[] for _ in functions]
-    for _ in range(3):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end or len(times[0]) < 3:
         for function, taken in zip(functions, times, strict=True):
             time.sleep(0.1)  # for the other's threads to stop spinning
             for _ in range(max(1, 10 // batch)):

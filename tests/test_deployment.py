@@ -1,5 +1,7 @@
 """Export, and latency budgets on a pretend clock."""
 
+import dataclasses
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -89,6 +91,7 @@ def pretend_clock(monkeypatch):
         return [1.33 * macs(layer, torch.zeros(study.geometry.input_shape(study.site.calls[0]))) for layer in layers]
 
     monkeypatch.setattr(Bench, "time", time)
+    monkeypatch.setattr("tcompress.latency.clock._REST_SECONDS", 0)
     monkeypatch.setattr(LayerTimes, "_measure", measure)
     return timed
 
@@ -104,6 +107,18 @@ def test_a_latency_budget_is_corrected_until_it_holds_and_timings_are_cached(pre
     count = len(pretend_clock)
     compress(wide(), "tucker", latency=3, example_inputs=X[:1])
     assert 0 < count == len(pretend_clock)
+
+
+def test_a_latency_budget_holds_in_the_machines_slow_spells(pretend_clock, monkeypatch):
+    steady, spells = Bench.time, itertools.cycle([1.25] * 4 + [1.0] * 4)
+
+    def changing(self, runners, seconds):
+        first, *rest = steady(self, runners, seconds)
+        return [first, *(dataclasses.replace(each, speedup=each.speedup * next(spells)) for each in rest)]
+
+    monkeypatch.setattr(Bench, "time", changing)
+    result = compress(wide(), "tucker", latency=2, example_inputs=X[:1])
+    assert 2 <= macs(wide(), X) / macs(result.model, X) <= 2.2
 
 
 def test_an_unreachable_speed_up_names_the_best(pretend_clock):

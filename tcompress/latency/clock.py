@@ -18,6 +18,7 @@ from ..runtime import in_mode
 
 Runner = Callable[[], object]
 _LEAST_ROUNDS, _TURN_SECONDS = 3, 0.02
+_LEAST_SPELLS, _MOST_SPELLS, _SPELL_SECONDS, _REST_SECONDS = 3, 14, 0.6, 0.3
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,20 @@ class Bench:
         return [
             Timing(*map(float, each)) for each in zip(*np.percentile(times, [50, 25, 75], 0), speedups, strict=True)
         ]
+
+    def sustained_speedup(self, original: Runner, runner: Runner, wanted: float) -> float:
+        """What holds in four of five spells, or sooner a figure below `wanted`.
+
+        A speed-up can change by a quarter for seconds on end, as threads move to cores that share a cache or do not.
+        They move when they rest.
+        """
+        speedups, end = [], time.perf_counter() + _MOST_SPELLS * (_SPELL_SECONDS + _REST_SECONDS)
+        for spell in range(1, _MOST_SPELLS + 1):
+            time.sleep(_REST_SECONDS)
+            speedups.append(self.time([original, runner], _SPELL_SECONDS)[1].speedup)
+            if time.perf_counter() > end or (spell >= _LEAST_SPELLS and np.median(speedups) < wanted):
+                break
+        return float(np.quantile(speedups, 0.2))
 
     def _turn(self, runner: Runner, seconds: float = 0.0) -> float:
         """The median of some runs in a row, since the first finds the caches cold."""

@@ -22,7 +22,7 @@ _TRUST = 0.7
 # With no budget, a layer may add this much error for each whole model's worth of parameters or MACs that it saves.
 _RATES = {"params": 0.3, "macs": 0.66}
 _USUAL_DEPTH = 16
-_LATENCY_ROUNDS, _LATENCY_SECONDS = 6, 3.0
+_LATENCY_ROUNDS = 6
 _LEAST_MARGIN, _AIMED_MARGIN, _MOST_MARGIN = 1.01, 1.035, 1.06
 
 
@@ -86,7 +86,7 @@ class Chooser:
             choices = self.planner.fastest(self._time_change) if allocated is None else allocated
             stand_ins = {name: self.planner.study(name).stand_in(choice) for name, choice in choices.items()}
             runner = bench.runner(self.subject.deployed(stand_ins), self.subject.one_sample())
-            speedup = bench.time([original, runner], _LATENCY_SECONDS)[1].speedup
+            speedup = bench.sustained_speedup(original, runner, wanted)
             tried.append((speedup, choices))
             predicted = -sum(
                 float(self._time_change(self.planner.study(name), self.planner.study(name).option(choice))[0])
