@@ -4,6 +4,7 @@ python scripts/latency.py budgets | macs | int8 --train FOLDER --val FOLDER [--m
 """
 
 import argparse
+import copy
 import statistics
 import tempfile
 import time
@@ -38,7 +39,7 @@ def runnable(model, runtime):
 
 
 @torch.inference_mode()
-def milliseconds(functions, batch, seconds=15):
+def milliseconds(functions, batch, seconds):
     x, times = torch.randn(batch, 3, 224, 224), [[] for _ in functions]
     end = time.perf_counter() + seconds
     while time.perf_counter() < end or len(times[0]) < 3:
@@ -51,8 +52,8 @@ def milliseconds(functions, batch, seconds=15):
     return [1000 * statistics.median(taken) for taken in times]
 
 
-def speedup(functions, batch):
-    before, after = milliseconds(functions, batch)
+def speedup(functions, batch, seconds=15):
+    before, after = milliseconds(functions, batch, seconds)
     return before / after
 
 
@@ -68,8 +69,9 @@ def budgets(trial):
 
 def macs(trial):
     models = trial.model, tcompress.compress(trial.model, macs=2, example_inputs=EXAMPLE).model
-    pairs = [[runnable(each, runtime) for each in models] for runtime in ("torch", "onnxruntime")]
-    row(trial.name, *(speedup(pair, batch) for pair in pairs for batch in (1, 16)))
+    pairs = [models, [copy.deepcopy(each).to(memory_format=torch.channels_last) for each in models]]
+    pairs.append([runnable(each, "onnxruntime") for each in models])
+    row(trial.name, *(", ".join(f"{speedup(pair, batch, 8):.2f}" for batch in (1, 16)) for pair in pairs))
 
 
 class Calibration(quantization.CalibrationDataReader):
@@ -83,22 +85,22 @@ class Calibration(quantization.CalibrationDataReader):
 def int8(trial):
     name, model, train, (x, labels) = trial.name, trial.model, trial.train, trial.val.tensors
     with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{kind}.onnx") for kind in ("original", "compressed", "compressed-int8")]
-        tcompress.export(model, paths[0], EXAMPLE)
-        tcompress.export(tcompress.compress(model, macs=2, data=train).model, paths[1], EXAMPLE)
-        reader = Calibration(onnxruntime.InferenceSession(paths[1]).get_inputs()[0].name, train)
-        quantization.quantize_static(
-            *paths[1:], reader, per_channel=True, reduce_range=True, activation_type=quantization.QuantType.QUInt8
-        )
+        paths = []
+        for kind, each in (("original", model), ("compressed", tcompress.compress(model, macs=2, data=train).model)):
+            paths += [tcompress.export(each, Path(folder, f"{kind}.onnx"), EXAMPLE), Path(folder, f"{kind}-int8.onnx")]
+            reader = Calibration(onnxruntime.InferenceSession(paths[-2]).get_inputs()[0].name, train)
+            quantization.quantize_static(
+                *paths[-2:], reader, per_channel=True, reduce_range=True, activation_type=quantization.QuantType.QUInt8
+            )
         functions = [opened(path) for path in paths]
-        for path, function, taken in zip(paths, functions, milliseconds(functions, 1), strict=True):
+        for path, function, taken in zip(paths, functions, milliseconds(functions, 1, 15), strict=True):
             found = torch.cat([torch.tensor(function(part)).argmax(1) for part in x.split(16)])
             row(f"{name} {path.stem}", path.stat().st_size / 1e6, taken, 100 * float((found == labels).float().mean()))
 
 
 TABLES = {
     "budgets": (budgets, ["model", "runtime", "batch", "asked", "speed-up", "× MACs", "top-1 lost", "seconds"]),
-    "macs": (macs, ["model", "PyTorch, 1", "PyTorch, 16", "ONNX Runtime, 1", "ONNX Runtime, 16"]),
+    "macs": (macs, ["model", "PyTorch, batch 1 and 16", "channels-last", "ONNX Runtime"]),
     "int8": (int8, ["model", "MB", "ms", "top-1"]),
 }
 

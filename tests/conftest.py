@@ -3,8 +3,10 @@ import sys
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from nets import macs
 
 from tcompress.cli import main
+from tcompress.latency import Bench, LayerTimes, Timing
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.register_profile("quiet", settings.get_profile("seeded"), suppress_health_check=list(HealthCheck))
@@ -31,3 +33,22 @@ def cli(monkeypatch, capsys):
         return err if fails else out
 
     return run
+
+
+@pytest.fixture
+def pretend_clock(monkeypatch):
+    """Time is MACs, but a layer alone looks a third slower than it is in the model. Lists the layer timings."""
+    timed = []
+
+    def time(self, runners, seconds):
+        times = [macs(runner) for runner in runners]
+        return [Timing(each, each, each, times[0] / each) for each in times]
+
+    def measure(self, study, layers):
+        timed.append(study.site.name)
+        return [1.33 * macs(layer, torch.zeros(study.geometry.input_shape(study.site.calls[0]))) for layer in layers]
+
+    monkeypatch.setattr(Bench, "time", time)
+    monkeypatch.setattr("tcompress.latency.clock._REST_SECONDS", 0)
+    monkeypatch.setattr(LayerTimes, "_measure", measure)
+    return timed

@@ -34,6 +34,14 @@ def test_a_few_samples_do_no_harm(count):
     assert kl(data=IMAGES[:count]) <= kl()
 
 
+def test_repair_takes_fewer_steps_over_few_samples(monkeypatch):
+    steps = []
+    monkeypatch.setattr("tcompress.repair.layerwise.refit", lambda *given: steps.append(given[-1]))
+    for count in (16, len(IMAGES)):
+        compress(trained()[:2], macs=1.2, data=IMAGES[:count])
+    assert steps[0] < steps[-1] == 40
+
+
 def test_each_stage_helps():
     usual, high = (compress(trained(), macs=8, data=IMAGES, effort=each).report.stages for each in ("default", "high"))
     assert usual["calibrated fit"] > usual["repair"] > high["repair"]

@@ -105,6 +105,13 @@ def test_a_sweep_calibrates_once_and_skips_finished_runs(cli, monkeypatch):
     assert [row["run"] for row in rows] == ["svd-macs2", "svd-macs3", "tucker-macs2", "tucker-macs3"]
     assert float(rows[3]["times fewer MACs"]) >= 3
     assert all(Path("out", name).stat().st_size for name in ("sweep.md", "sweep.svg", "report.html"))
+    assert all(f"<!-- {method} -->" in Path("out/sweep.svg").read_text() for method in ("svd", "tucker"))
+
+
+def test_a_fine_tuned_result_is_timed_where_the_settings_say(cli):
+    section = {"params": 3, "method": "svd", "latency_batch": 3, "threads": 1}
+    cli("run", experiment(compress=section, finetune={"epochs": 1}))
+    assert report("out")["bench"] == "torch, cpu, batch 3, 1 thread"
 
 
 def test_torchrun_compresses_and_writes_once():

@@ -17,7 +17,7 @@ from torch import nn
 from tcompress import TCompressError, compress, export, exporting
 from tcompress.batches import Batch
 from tcompress.formats import FORMATS
-from tcompress.latency import Bench, LayerTimes, Timing
+from tcompress.latency import Bench
 from tcompress.latency.graphs import chain_graph
 from tcompress.layers import geometry_of
 from tcompress.surgery import clone, fold_norms
@@ -77,25 +77,6 @@ def test_timed_graphs_have_the_layers_shapes(layer):
     assert session.run(None, {"0": np.ones((2, 4, 9, 9), np.float32)})[0].shape == layer(torch.ones(2, 4, 9, 9)).shape
 
 
-@pytest.fixture
-def pretend_clock(monkeypatch):
-    """Time is MACs, but a layer alone looks a third slower than it is in the model. Lists the layer timings."""
-    timed = []
-
-    def time(self, runners, seconds):
-        times = [macs(runner) for runner in runners]
-        return [Timing(each, each, each, times[0] / each) for each in times]
-
-    def measure(self, study, layers):
-        timed.append(study.site.name)
-        return [1.33 * macs(layer, torch.zeros(study.geometry.input_shape(study.site.calls[0]))) for layer in layers]
-
-    monkeypatch.setattr(Bench, "time", time)
-    monkeypatch.setattr("tcompress.latency.clock._REST_SECONDS", 0)
-    monkeypatch.setattr(LayerTimes, "_measure", measure)
-    return timed
-
-
 def wide():
     return nn.Sequential(*(nn.Conv2d(a, 64, 3, padding=1) for a in (3, 64, 64, 64)))
 
@@ -119,6 +100,13 @@ def test_a_latency_budget_holds_in_the_machines_slow_spells(pretend_clock, monke
     monkeypatch.setattr(Bench, "time", changing)
     result = compress(wide(), "tucker", latency=2, example_inputs=X[:1])
     assert 2 <= macs(wide(), X) / macs(result.model, X) <= 2.2
+
+
+def test_a_blank_picture_is_timed_as_noise_and_other_inputs_as_they_are():
+    run = Bench("torch", torch.device("cpu"), 2).runner(nn.Identity(), Batch((torch.zeros(1, 3, 8, 8),), {}))
+    assert run().std() > 0.1
+    for given in (X[:2], torch.ones(2, 8)):
+        assert torch.equal(Bench("torch", torch.device("cpu"), 2).runner(nn.Identity(), Batch((given,), {}))(), given)
 
 
 def test_an_unreachable_speed_up_names_the_best(pretend_clock):

@@ -2,18 +2,20 @@
 
 import re
 import shlex
+from collections import OrderedDict
 from pathlib import Path
 
 import nbformat
 import pytest
-import typer.main
 from nbclient import NotebookClient
-from nets import dataset, small, trained
+from nets import dataset, image_folder, small, trained
+from torch import nn
 from torch.utils.data import DataLoader
 
-from tcompress.cli.commands import app
+from tcompress.cifar_resnet import DEPTHS
 from tcompress.config import Compression, Experiment, Preprocessing, Training
-from tcompress.files import parse_yaml
+from tcompress.latency import Bench
+from tcompress.sources import models
 from tcompress.sweeps import expand, read_experiment
 
 ROOT = Path(__file__).parent.parent
@@ -32,15 +34,47 @@ def test_python_examples(page):
         exec(block, names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_settings_and_links(page):
-    commands = typer.main.get_command(app).commands
-    for block in blocks(page, "sh"):
-        for line in re.findall(r"\btcompress (\w+ .*)", block):
-            name, *words = shlex.split(line, comments=True)
-            commands[name].make_context(name, words)
+@pytest.fixture
+def published_models(monkeypatch, pretend_clock):
+    """Tiny stand-ins with the real ones' layer names, and pictures for them."""
+    by_name = models._by_name
+
+    def tiny(name, pretrained, *rest):
+        if name != "vgg16":
+            return by_name(name, False, *rest)
+        features = nn.Sequential(nn.Conv2d(3, 32, 3, 8), *[nn.ReLU()] * 27, nn.Conv2d(32, 32, 3), nn.Flatten())
+        classifier = nn.Sequential(nn.Linear(128, 64), nn.ReLU(), nn.Dropout(), nn.Linear(64, 64))
+        model = nn.Sequential(OrderedDict(features=features, classifier=classifier))
+        return model, Preprocessing(input_size=(3, 32, 32))
+
+    monkeypatch.setitem(DEPTHS, "resnet18", 8)
+    monkeypatch.setattr(models, "_by_name", tiny)
+    # The pretend clock counts PyTorch's MACs, whichever runtime is named.
+    monkeypatch.setattr(Bench, "runner", lambda self, model, example: lambda: example.run(model))
+    for split in ("train", "val"):
+        image_folder(f"images/{split}", ["0", "1"], 8, 32)
+    Path("configs").symlink_to(ROOT / "configs")
+
+
+def commands(page):
+    """Those that one process runs."""
+    found = re.findall(r"(?:^|/)tcompress (\w+ .*)", "".join(blocks(page, "sh")), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in found]
+
+
+@pytest.mark.parametrize(
+    "page", [each for each in PAGES if commands(each) or blocks(each, "yaml")], ids=lambda page: page.name
+)
+def test_commands_and_experiments(page, cli, published_models):
+    for words in commands(page):
+        assert cli(*words)
     for block in blocks(page, "yaml"):
-        assert expand(parse_yaml(block, page))
+        Path("example.yaml").write_text(block)
+        assert "Saved in" in cli("run", "example.yaml")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists()
 

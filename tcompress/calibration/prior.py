@@ -36,9 +36,10 @@ def prior_metric(site: Site, model: nn.Module) -> Metric:
         distances = torch.arange(geometry.kernel[axis]).to(kernel) * geometry.dilation[axis]
         modes[3 + axis] = Weighting.of_lags(_NEIGHBOUR_CORRELATION**distances)
     metric = Metric(modes)
-    if not (energy := metric.energy(kernel)):
+    columns = metric.whiten(kernel).transpose(1, 2).flatten(2)
+    if not (energy := Metric({}).energy(columns)):
         return metric
-    columns = metric.whiten(kernel).transpose(1, 2).flatten(2).mul_(energy**-0.5)
+    columns *= energy**-0.5
     if not geometry.kernel or geometry.inputs > _WIDEST_USAGE:
         # A matrix's best factors do not depend on its own usage, but the share of the output that they miss does.
         return metric.times(1 / (energy * _concentration(columns)))

@@ -14,6 +14,8 @@ from .prior import output_importance
 _INPUT_DAMPING, _OUTPUT_DAMPING = 0.01, 0.05
 # An estimate and its prior count equally at this many rows per direction, and G also at this many samples.
 _INPUT_EVIDENCE, _OUTPUT_EVIDENCE, _SAMPLE_EVIDENCE = 0.7, 3.0, 10
+# However many rows few samples have, a deep layer sees only the features of their classes.
+_VARIED_SAMPLES = 48
 _ROWS_PER_CALL, _AMPLE_ROWS_PER_CHANNEL = 512, 4
 _SPATIAL_CALLS = 4
 _EVEN_SHARE = 0.4  # of the importance of a sequence's places
@@ -26,7 +28,7 @@ class LayerStatistics:
         self.tokens: Tensor | None = None
         self.places: Tensor | None = None
         self.lags: dict[int, Tensor] = {}
-        self.calls = self.gradient_rows = self.gradient_samples = self.backward_passes = 0
+        self.calls = self.samples = self.gradient_rows = self.gradient_samples = self.backward_passes = 0
 
     def _rows(self, tensor: Tensor) -> Tensor:
         """Each position's channel vector."""
@@ -51,6 +53,7 @@ class LayerStatistics:
         if not tensor.numel():
             return
         self.calls += 1
+        self.samples += len(tensor)
         if self.geometry.kind == "embedding":
             counts = torch.bincount(tensor.flatten(), minlength=self.geometry.inputs)
             self.tokens = counts if self.tokens is None else self.tokens + counts
@@ -128,7 +131,7 @@ class LayerStatistics:
         columns = kernel_of(self.site.layer).transpose(1, 2).flatten(2)
         uncorrelated = float((torch.linalg.vector_norm(columns, dim=2).square() * inputs.variance).sum())
         prior = inputs.variance * max(1.0, inputs.energy(columns) / (uncorrelated or 1))
-        trust = _trust(inputs.rows_per_direction, _INPUT_EVIDENCE, 1.5)
+        trust = _trust(inputs.rows_per_direction, _INPUT_EVIDENCE, 1.5) * min(1, self.samples / _VARIED_SAMPLES) ** 0.5
         return self._metric(felt, inputs.weighting(trust, prior), self.inputs.mean)
 
 

@@ -28,12 +28,12 @@ def evaluation(settings: Experiment) -> str | None:
 
 
 def benchmark(settings: Experiment, seconds: float) -> str:
-    space, where = Workspace(settings), settings.compress or Compression()
+    space = Workspace(settings)
     # Time and memory do not depend on the weights' values, so the original's architecture is enough.
     compressed = any(isinstance(each, Factorised) for each in space.model.modules())
     models = ({"original": to_dense(space.model)} if compressed else {}) | {settings.model: space.model}
-    batch = where.latency_batch or 1
-    bench = Bench(where.runtime, space.device, batch, where.threads)
+    bench = Bench.of(settings.compress or Compression(), space.device)
+    batch = bench.batch
     timings, rows = bench.compare(list(models.values()), space.example, seconds), []
     for (name, model), timing in zip(models.items(), timings, strict=True):
         figures = figures_of(model, space.example)

@@ -148,7 +148,7 @@ class _Runner:
 
         def finish() -> None:
             original = space.model if space.teacher is None else space.teacher
-            reports.append(summarise(space, original, decomposed, model, results, history))
+            reports.append(summarise(space, stages, original, decomposed, model, results, history))
             reports[0].model, reports[0].settings = settings.model, document
             self._save(model, reports[0], _repeatable(document, results), results, folder)
 

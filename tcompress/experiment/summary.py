@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from ..config import Compression, Stage
 from ..latency import Bench
 from ..pipeline import Result
 from ..pipeline.describe import QUICK_SECONDS, add_scores, figures_of
@@ -14,6 +15,7 @@ from .workspace import Workspace
 
 def summarise(
     space: Workspace,
+    stages: list[Stage],
     original: nn.Module,
     decomposed: nn.Module,
     final: nn.Module,
@@ -32,7 +34,8 @@ def summarise(
     report.history, report.input_shapes = history, [tuple(each.shape) for each in space.example.tensors]
     if len(results) > 1:
         report.layers = results[0].report.continued_by([result.report for result in results[1:]])
-    bench = Bench("torch", space.device, 1)
+    compressions = [stage.compress for stage in stages if stage.compress] or [Compression()]
+    bench = Bench.of(compressions[-1], space.device)
     for each, timing in zip(figures, bench.compare(models, space.example, QUICK_SECONDS), strict=True):
         each.latency = timing
     report.bench, report.compared_on = str(bench), None

@@ -1,5 +1,6 @@
 """Timing models in turns, so that a busy machine slows all of them alike."""
 
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..batches import Batch
+from ..config import Compression
 from ..exporting import onnx_inputs, onnx_session, write
 from ..placement import Placement
 from ..runtime import in_mode
@@ -38,13 +40,17 @@ class Bench:
     batch: int
     threads: int | None = None
 
+    @classmethod
+    def of(cls, settings: Compression, device: torch.device, usual_batch: int = 1) -> "Bench":
+        return cls(settings.runtime, device, settings.latency_batch or usual_batch, settings.threads)
+
     def __str__(self) -> str:
         threads = self.threads or (torch.get_num_threads() if self.runtime == "torch" else "default")
         return f"{self.runtime}, {self.device}, batch {self.batch}, {threads} thread{'s' * (threads != 1)}"
 
     def runner(self, model: nn.Module, example: Batch) -> Runner:
         """The model must be on the bench's device, in eval mode."""
-        batch = Placement.of(model)(example.resized(self.batch))
+        batch = Placement.of(model)(example.resized(self.batch).map(_lifelike))
         if self.runtime == "torch":
             return lambda: batch.run(model)
         with tempfile.TemporaryDirectory() as folder:
@@ -81,7 +87,8 @@ class Bench:
         for spell in range(1, _MOST_SPELLS + 1):
             time.sleep(_REST_SECONDS)
             speedups.append(self.time([original, runner], _SPELL_SECONDS)[1].speedup)
-            if time.perf_counter() > end or (spell >= _LEAST_SPELLS and np.median(speedups) < wanted):
+            # Any two of these settle it.
+            if sum([spell >= _LEAST_SPELLS, time.perf_counter() > end, statistics.median(speedups) < wanted]) >= 2:
                 break
         return float(np.quantile(speedups, 0.2))
 
@@ -105,3 +112,10 @@ class Bench:
                 stack.callback(torch.set_num_threads, before)
                 torch.set_num_threads(self.threads)
             yield
+
+
+def _lifelike(tensor: Tensor) -> Tensor:
+    """Noise for a blank picture, on which pooling predicts every branch and takes a third less time."""
+    if tensor.ndim < 4 or not tensor.is_floating_point() or tensor.min() != tensor.max():
+        return tensor
+    return torch.empty_like(tensor).copy_(torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)))

@@ -23,7 +23,7 @@ from .search import MOST_JUDGES, check_judges, smallest_within
 from .subject import Subject
 
 # With fewer samples than this, the result without data competes with the calibrated one.
-_FEW_SAMPLES = 128
+_FEW_SAMPLES = 32
 _CHANCE_SAMPLES = 64
 
 
@@ -50,15 +50,15 @@ class Compressor:
         self.seed, self.device = Seeded.checked({"seed": seed}).seed, None if device is None else str(device)
         # It is read twice, so it must not run out.
         self.eval_data = list(eval_data) if hasattr(eval_data, "__next__") else eval_data
-        self._subjects: dict[tuple[int, int], Subject] = {}
+        self._latest: tuple[tuple[int, int], Subject] | None = None
         self.notes: list[str] = []
 
     def _subject(self, settings: Compression) -> Subject:
         key = EFFORTS[settings.effort].samples, MOST_JUDGES if settings.max_drop else 0
-        if key not in self._subjects:
-            self._subjects = {key: Subject(*self.inputs, self.eval_data, *key, self.seed, self.device)}
-            self.notes = self._chance_warning(self._subjects[key])
-        return self._subjects[key]
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, Subject(*self.inputs, self.eval_data, *key, self.seed, self.device)
+            self.notes = self._chance_warning(self._latest[1])
+        return self._latest[1]
 
     def _chance_warning(self, subject: Subject) -> list[str]:
         with seeded(self.seed, subject.device):
@@ -87,8 +87,7 @@ class Compressor:
         subject = self._subject(settings)
         planner = Planner(subject, settings, calibrated and bool(subject.batches))
         planner.check_reachable()
-        batch = settings.latency_batch or (len(subject.example) if subject.example else 1)
-        return Chooser(planner, Bench(settings.runtime, subject.device, batch, settings.threads))
+        return Chooser(planner, Bench.of(settings, subject.device, len(subject.example) if subject.example else 1))
 
     def check(self, settings: Compression) -> Chooser:
         """Refuse what can be refused before any long work."""

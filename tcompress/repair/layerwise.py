@@ -22,6 +22,7 @@ _MOST_BYTES = 3 << 29
 # A paused pair of passes holds about this many of a layer's activations.
 _COPIES = 3
 _LEAST_SAMPLES = 64
+_MOST_EPOCHS, _LEAST_STEPS = 4, 8
 
 
 @torch.no_grad()
@@ -50,8 +51,14 @@ def repair_in_order(
             learn = Examples(site, tail, metric.places, fit.at(index, wanted))
             check = Examples(site, tail, metric.places, held_out.at(index, max(wanted // 8, min(room, 16))))
             if learn and check:
-                refit(model.get_submodule(site.name), tail, metric, learn, check, steps)
+                refit(model.get_submodule(site.name), tail, metric, learn, check, _useful(steps, site, learn))
             del learn, check  # or the passes would hold two layers' activations
+
+
+def _useful(steps: int, site: Site, learn: Examples) -> int:
+    """More passes over few samples gain nothing. A head sees one row of each, so its steps cost little."""
+    enough = math.ceil(_MOST_EPOCHS * len(learn) * learn.positions / POSITIONS_PER_STEP)
+    return steps if _positions(site) == 1 else min(steps, max(_LEAST_STEPS, enough))
 
 
 def _positions(site: Site) -> int:

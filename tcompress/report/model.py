@@ -25,7 +25,8 @@ def _environment() -> dict[str, str]:
         **{name: version(name) for name in ("tcompress", "torch", "torchvision")},
         "python": platform.python_version(),
         "system": platform.platform(terse=True),
-        "CPU": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
+        "CPU": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}",
+        "threads": str(torch.get_num_threads()),
         **gpus,
     }
 

@@ -53,10 +53,13 @@ def _frontier(reports: list[Report]) -> str:
     lines: dict[str, dict[str, list[tuple[float, float]]]] = {
         cost: defaultdict(list) for cost in ("MACs", "parameters")
     }
+    efforts = {report.settings["compress"]["effort"] for report in reports}
     for report in reports:
+        section = report.settings["compress"]
+        name = section["method"] + (f", {section['effort']} effort" if len(efforts) > 1 else "")
         for cost, by_method in lines.items():
             if factor := _COLUMNS[f"times fewer {cost}"](report):
-                by_method[report.settings.get("method", "dense")].append((factor, measure(report) or 0))
+                by_method[name].append((factor, measure(report) or 0))
             if original := _top1(report.original):
                 by_method["original"] = [(1, original)]
     return frontier(label, lines)
