@@ -42,6 +42,20 @@ def test_repair_takes_fewer_steps_over_few_samples(monkeypatch):
     assert steps[0] < steps[-1] == 40
 
 
+def test_errors_measured_in_smaller_pieces_give_as_good_a_result(monkeypatch):
+    from tcompress.pipeline import choosing
+
+    whole, measure, sizes = kl(data=IMAGES), choosing.measured_errors, set()
+
+    def watched(model, sites, trials, batches, slope):
+        return measure(model, sites, trials, (sizes.add(len(each)) or each for each in batches), slope)
+
+    monkeypatch.setattr(choosing, "measured_errors", watched)
+    monkeypatch.setattr(choosing, "_MOST_OUTPUT_BYTES", 1)
+    assert kl(data=IMAGES) < 1.5 * whole
+    assert sizes == {1}
+
+
 def test_each_stage_helps():
     usual, high = (compress(trained(), macs=8, data=IMAGES, effort=each).report.stages for each in ("default", "high"))
     assert usual["calibrated fit"] > usual["repair"] > high["repair"]

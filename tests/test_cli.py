@@ -73,6 +73,13 @@ def test_a_saved_folder_goes_through_every_command(cli):
     assert Path("net.pt2").stat().st_size > 4 * figures[2]["params"]
 
 
+def test_benchmark_prints_only_its_table(monkeypatch):
+    monkeypatch.delenv("KINETO_LOG_LEVEL", raising=False)
+    words = ["-m", "tcompress", "benchmark", "--model", "resnet20", "--weights", "random", "--seconds", "0"]
+    done = subprocess.run([sys.executable, *words], capture_output=True, text=True)
+    assert (done.stdout.split()[0], done.stderr) == ("model", "")
+
+
 def experiment(**settings):
     Path("run.yaml").write_text(yaml.safe_dump({"model": FACTORY, "data": DATA, "output": "out", **settings}))
     return "run.yaml"

@@ -1,6 +1,7 @@
 """Accuracy, latency, memory and size of a model as it is."""
 
 import itertools
+import os
 
 import torch
 from torch import nn
@@ -56,6 +57,7 @@ def peak_activations(model: nn.Module, batch: Batch) -> int:
         before = torch.cuda.memory_allocated(device)
         batch.run(model)
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints its own log
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         batch.run(model)
     events = sorted(

@@ -1,12 +1,14 @@
 """Choices that meet the budgets, with the error estimates checked against the model and latency against the clock."""
 
+import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 
+from ..batches import Batch
 from ..calibration import measured_errors
 from ..errors import TCompressError
 from ..formats.study import Options, Study
@@ -17,6 +19,7 @@ from ..runtime import dtype_of, seeded
 from .planner import Choices, Planner
 
 _MEASURED_BATCHES, _TRIAL_SWEEPS = 16, 2
+_MOST_OUTPUT_BYTES = 384 << 20  # of all layers in one backward pass, which holds about five times as much
 # A measurement is noisy, and repair removes part of what it sees, so the estimate moves only part of the way.
 _TRUST = 0.7
 # With no budget, a layer may add this much error for each whole model's worth of parameters or MACs that it saves.
@@ -56,7 +59,9 @@ class Chooser:
             if study.site.replayable and (choice := choices.get(name) or self.planner.typical_choice(name)):
                 trials[name] = subject.place.lay_out(study.build(choice, _TRIAL_SWEEPS))
                 estimates[name] = study.felt_error(trials[name])
-        batches, sites = samples.placed(samples.fit[:_MEASURED_BATCHES]), list(subject.sites.values())
+        sites = list(subject.sites.values())
+        sample_bytes = 4 * sum(site.outputs for site in sites) / len(subject.one_sample())
+        batches = samples.placed(_smaller(samples.fit[:_MEASURED_BATCHES], sample_bytes))
         measured = measured_errors(subject.original, sites, trials, batches, samples.distance.random_slope)
         ratios = {name: measured[name] / estimates[name] for name in trials if measured[name] > 0 < estimates[name]}
         usual = statistics.median(ratios.values() or [1.0])
@@ -103,3 +108,10 @@ class Chooser:
             return min(met, key=lambda each: (each[0] < wanted * _LEAST_MARGIN, each[0]))[1]
         best = max(speedup for speedup, _ in tried)
         raise TCompressError(f"A {wanted:g}x speed-up is out of reach ({bench}): the best measured is {best:.2f}x.")
+
+
+def _smaller(batches: Sequence[Batch], sample_bytes: float) -> list[Batch]:
+    """Each cut into equal pieces that fit in memory."""
+    counts = [max(1, math.ceil(len(batch) * sample_bytes / _MOST_OUTPUT_BYTES)) for batch in batches]
+    pairs = zip(batches, counts, strict=True)
+    return [piece for batch, count in pairs for piece in batch.split(math.ceil(len(batch) / count))]

@@ -46,7 +46,7 @@ def repair_in_order(
         for index, site in enumerate(progress(sites, "repairing")):
             # Activations shrink with depth, so more samples join on the way.
             room = min(_MOST_BYTES // (_COPIES * _bytes(later)) for later in sites[index:])
-            wanted = min(room, max(_LEAST_SAMPLES, steps * POSITIONS_PER_STEP // _positions(site)))
+            wanted = min(room, max(_LEAST_SAMPLES, steps * POSITIONS_PER_STEP // (site.positions or 1)))
             tail, metric = Tail(site, original), metrics[site.name]
             learn = Examples(site, tail, metric.places, fit.at(index, wanted))
             check = Examples(site, tail, metric.places, held_out.at(index, max(wanted // 8, min(room, 16))))
@@ -58,16 +58,11 @@ def repair_in_order(
 def _useful(steps: int, site: Site, learn: Examples) -> int:
     """More passes over few samples gain nothing. A head sees one row of each, so its steps cost little."""
     enough = math.ceil(_MOST_EPOCHS * len(learn) * learn.positions / POSITIONS_PER_STEP)
-    return steps if _positions(site) == 1 else min(steps, max(_LEAST_STEPS, enough))
-
-
-def _positions(site: Site) -> int:
-    return site.calls[0].count * math.prod(site.calls[0].after) or 1
+    return steps if site.positions == 1 else min(steps, max(_LEAST_STEPS, enough))
 
 
 def _bytes(site: Site) -> int:
-    geometry = site.geometry
-    return 4 * (math.prod(geometry.input_shape(site.calls[0])) + _positions(site) * geometry.groups * geometry.outputs)
+    return 4 * (math.prod(site.geometry.input_shape(site.calls[0])) + site.outputs) or 1
 
 
 class _Passes:

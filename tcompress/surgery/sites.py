@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,6 +38,15 @@ class Site:
             return getattr(self.layer, "bias_norm", None)
         parent, _, norm = self.tail.norm.rpartition(".")
         return norm if parent == self.name.rpartition(".")[0] else None
+
+    @property
+    def positions(self) -> int:
+        """Of its output, over all its calls on the example."""
+        return sum(call.count * math.prod(call.after) for call in self.calls)
+
+    @property
+    def outputs(self) -> int:
+        return self.positions * self.geometry.groups * self.geometry.outputs
 
     @property
     def cost(self) -> Cost:
