@@ -125,7 +125,7 @@ class Study:
         return layer.requires_grad_(False)
 
     def stand_in(self, choice: Choice) -> Factorised:
-        """With random factors, which take as long to run as fitted ones."""
+        """With random factors, for timing the layer alone."""
         structure = self.structure(choice)
         parts = structure.parts(self.geometry)
         kernels = [torch.randn(part.shape).to(self.kernel) / (part.inputs * part.taps) ** 0.5 for part in parts]

@@ -118,4 +118,4 @@ def _lifelike(tensor: Tensor) -> Tensor:
     """Noise for a blank picture, on which pooling predicts every branch and takes a third less time."""
     if tensor.ndim < 4 or not tensor.is_floating_point() or tensor.min() != tensor.max():
         return tensor
-    return torch.empty_like(tensor).copy_(torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)))
+    return torch.empty_like(tensor).copy_(torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0)))

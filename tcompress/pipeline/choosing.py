@@ -89,8 +89,9 @@ class Chooser:
             allocated = self._allocate({**budgets, "latency": wanted * _AIMED_MARGIN})
             exhausted = allocated is None
             choices = self.planner.fastest(self._time_change) if allocated is None else allocated
-            stand_ins = {name: self.planner.study(name).stand_in(choice) for name, choice in choices.items()}
-            runner = bench.runner(self.subject.deployed(stand_ins), self.subject.one_sample())
+            # Roughly fitted, since the time of pooling depends on the activations.
+            trials = {name: self.planner.study(name).build(choice, _TRIAL_SWEEPS) for name, choice in choices.items()}
+            runner = bench.runner(self.subject.deployed(trials), self.subject.one_sample())
             speedup = bench.sustained_speedup(original, runner, wanted)
             tried.append((speedup, choices))
             predicted = -sum(
