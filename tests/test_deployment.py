@@ -17,7 +17,7 @@ from torch import nn
 from tcompress import TCompressError, compress, export, exporting
 from tcompress.batches import Batch
 from tcompress.formats import FORMATS
-from tcompress.latency import Bench
+from tcompress.latency import Bench, Timing
 from tcompress.latency.graphs import chain_graph
 from tcompress.layers import geometry_of
 from tcompress.surgery import clone, fold_norms
@@ -100,6 +100,15 @@ def test_a_latency_budget_holds_in_the_machines_slow_spells(pretend_clock, monke
     monkeypatch.setattr(Bench, "time", changing)
     result = compress(wide(), "tucker", latency=2, example_inputs=X[:1])
     assert 2 <= macs(wide(), X) / macs(result.model, X) <= 2.2
+
+
+def test_a_model_too_slow_to_time_often_is_credited_with_less(monkeypatch):
+    monkeypatch.setattr(Bench, "time", lambda self, runners, seconds: [Timing(1, 1, 1, 2.0)] * 2)
+    monkeypatch.setattr("tcompress.latency.clock._REST_SECONDS", 0)
+    bench = Bench("torch", torch.device("cpu"), 1)
+    assert bench.sustained_speedup(None, None, 1.5) == 2
+    monkeypatch.setattr("tcompress.latency.clock._SPELL_SECONDS", 0)
+    assert 1.85 < bench.sustained_speedup(None, None, 1.5) < 1.95
 
 
 def test_a_blank_picture_is_timed_as_noise_and_other_inputs_as_they_are():

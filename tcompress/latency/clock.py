@@ -21,6 +21,8 @@ from ..runtime import in_mode
 Runner = Callable[[], object]
 _LEAST_ROUNDS, _TURN_SECONDS = 3, 0.02
 _LEAST_SPELLS, _MOST_SPELLS, _SPELL_SECONDS, _REST_SECONDS = 3, 14, 0.6, 0.3
+# A slow model gets too few spells to be sure of meeting a bad one.
+_AMPLE_SPELLS, _DOUBT = 5, 1.04
 
 
 @dataclass(frozen=True)
@@ -87,10 +89,11 @@ class Bench:
         for spell in range(1, _MOST_SPELLS + 1):
             time.sleep(_REST_SECONDS)
             speedups.append(self.time([original, runner], _SPELL_SECONDS)[1].speedup)
+            late = time.perf_counter() > end
             # Any two of these settle it.
-            if sum([spell >= _LEAST_SPELLS, time.perf_counter() > end, statistics.median(speedups) < wanted]) >= 2:
+            if sum([spell >= _LEAST_SPELLS, late, statistics.median(speedups) < wanted]) >= 2:
                 break
-        return float(np.quantile(speedups, 0.2))
+        return float(np.quantile(speedups, 0.2)) / (1 if len(speedups) >= _AMPLE_SPELLS or not late else _DOUBT)
 
     def _turn(self, runner: Runner, seconds: float = 0.0) -> float:
         """The median of some runs in a row, since the first finds the caches cold."""
