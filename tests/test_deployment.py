@@ -111,6 +111,13 @@ def test_a_model_too_slow_to_time_often_is_credited_with_less(monkeypatch):
     assert 1.85 < bench.sustained_speedup(None, None, 1.5) < 1.95
 
 
+def test_a_missing_runtime_is_refused_before_any_work(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.setattr("tcompress.pipeline.compressor.Subject", None)
+    with pytest.raises(TCompressError, match=r"tcompress\[onnx\]"):
+        compress(wide(), macs=2, runtime="onnxruntime", example_inputs=X[:1])
+
+
 def test_a_blank_picture_is_timed_as_noise_and_other_inputs_as_they_are():
     run = Bench("torch", torch.device("cpu"), 2).runner(nn.Identity(), Batch((torch.zeros(1, 3, 8, 8),), {}))
     assert run().std() > 0.1

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..config import Compression, Seeded
 from ..errors import TCompressError
+from ..exporting import require_onnx
 from ..latency import Bench
 from ..plan import Plan
 from ..report import Report
@@ -91,6 +92,8 @@ class Compressor:
 
     def check(self, settings: Compression) -> Chooser:
         """Refuse what can be refused before any long work."""
+        if settings.runtime == "onnxruntime":
+            require_onnx()
         chooser = self._chooser(settings, True)
         if settings.max_drop:
             check_judges(chooser.subject.judges, settings.max_drop)
@@ -100,7 +103,7 @@ class Compressor:
         """Without fitting."""
         if settings.max_drop:
             raise TCompressError("max_drop is found by fitting, so it has no plan beforehand; use compress.")
-        chooser = self._chooser(settings, True)
+        chooser = self.check(settings)
         choices = self._choices(chooser)
         return chooser.planner.plan(choices), Reporter(chooser).planned(choices)
 
