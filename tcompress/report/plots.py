@@ -11,7 +11,7 @@ def _chart(panels: Sequence[tuple[str, str, Mapping[str, Points]]]) -> str:
     """Each panel is (x label, y label, lines by name)."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(4.6 * len(panels), 3.2), layout="constrained")
+    figure = Figure(figsize=(4.6 * len(panels), 3.5), layout="constrained")
     for axes, (across, up, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         for name, points in lines.items():
             axes.plot(*zip(*sorted(points), strict=True), marker="o", markersize=4, label=name)
@@ -20,7 +20,7 @@ def _chart(panels: Sequence[tuple[str, str, Mapping[str, Points]]]) -> str:
         axes.grid(alpha=0.25)
         axes.xaxis.get_major_locator().set_params(integer=across == "epoch")
         if lines:
-            axes.legend(frameon=False)
+            axes.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize="small")
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
     return text.getvalue()
