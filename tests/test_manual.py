@@ -7,12 +7,14 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import typer.main
 from nbclient import NotebookClient
 from nets import dataset, image_folder, small, trained
 from torch import nn
 from torch.utils.data import DataLoader
 
 from tcompress.cifar_resnet import DEPTHS
+from tcompress.cli.commands import app
 from tcompress.config import Compression, Experiment, Preprocessing, Training
 from tcompress.latency import Bench
 from tcompress.sources import models
@@ -74,7 +76,11 @@ def test_commands_and_experiments(page, cli, published_models):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
+def test_command_lines_and_links(page):
+    known = typer.main.get_command(app).commands
+    for line in re.findall(r"\btcompress (\w+ .*)", "".join(blocks(page, "sh"))):  # under torchrun too
+        name, *words = shlex.split(line, comments=True)
+        known[name].make_context(name, words)
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists()
 

@@ -82,8 +82,7 @@ class Bench:
     def sustained_speedup(self, original: Runner, runner: Runner, wanted: float) -> float:
         """What holds in four of five spells, or sooner a figure below `wanted`.
 
-        A speed-up can change by a quarter for seconds on end, as threads move to cores that share a cache or do not.
-        They move when they rest.
+        A speed-up can change by a quarter for seconds on end, and changes more often after a rest.
         """
         speedups, end = [], time.perf_counter() + _MOST_SPELLS * (_SPELL_SECONDS + _REST_SECONDS)
         for spell in range(1, _MOST_SPELLS + 1):

@@ -73,8 +73,7 @@ class LayerTimes:
             timed = min(count, max(1, _MOST_TIMED_MACS // int(np.prod([*geometry.shape, *largest.after]))))
         shape = geometry.input_shape(largest._replace(count=timed))
         runners = [self._runner(layer, geometry, shape) for layer in layers]
-        positions = [each.count * np.prod(each.after) for each in calls]
-        repeats = count / timed * sum(positions) / (max(positions) or 1)
+        repeats = count / timed * study.site.positions / (largest.count * np.prod(largest.after) or 1)
         return [float(repeats * timing.median) for timing in self.bench.time(runners, _SECONDS)]
 
     def _runner(self, layer: nn.Module, geometry: Geometry, shape: tuple[int, ...]) -> Runner:
